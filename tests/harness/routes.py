@@ -1,0 +1,91 @@
+"""The ways in which bytes can travel between two ranks, and how a test chooses among them."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+
+import pytest
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    name: str
+    transport: str  # what stats()["transports"] must say
+    link: bool = False  # the ranks form two jobs
+    simulated: bool = False
+    gpu: bool = False
+    stripes: int | None = None
+    like: tuple[str, ...] = ()  # a test written for all of these routes can run on this one too
+
+    @property
+    def setting(self):
+        """The argument of configure(transport=). Shared memory must be chosen unasked."""
+        return "tcp" if self.transport == "tcp" else "auto"
+
+    def environment(self):
+        """What this route needs in a process's environment before it starts."""
+        if self.simulated:
+            import sim
+
+            return dict(sim.environment())
+        if self.stripes is not None:
+            return {"JAX_XHOST_STRIPES": str(self.stripes)}
+        return {}
+
+    def suits(self, names):
+        return self.name in names or (bool(self.like) and set(self.like) <= set(names))
+
+
+ROUTES = {
+    route.name: route
+    for route in [
+        Route("shm", "shm"),
+        Route("tcp", "tcp"),
+        Route("tcp-striped", "tcp", stripes=3, like=("tcp",)),
+        Route("nccl", "nccl", simulated=True),
+        Route("link", "shm", link=True),
+        Route("link-tcp", "tcp", link=True, like=("link", "tcp")),
+        Route("link-nccl", "nccl", link=True, simulated=True, like=("link", "nccl")),
+        Route("cuda", "nccl", gpu=True, like=("nccl",)),
+    ]
+}
+
+HOST = ("shm", "tcp")
+IN_JOB = (*HOST, "nccl")
+DEFAULT = (*IN_JOB, "link")
+LINKS = ("link", "link-tcp", "link-nccl")
+EVERY = (*IN_JOB, "tcp-striped", *LINKS)
+
+
+def over(*names):
+    """Marks a test to run over these routes instead of DEFAULT."""
+    return pytest.mark.routes(*names)
+
+
+@functools.cache
+def visible_gpus():
+    """The GPUs that workers may use, as entries of CUDA_VISIBLE_DEVICES."""
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [entry for entry in chosen.split(",") if entry]
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return []
+
+
+def gpu_environment(rank, processes, devices):
+    """Gives a rank up to `devices` GPUs of its own, or a share of one when there are too few."""
+    gpus = visible_gpus()
+    env = {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    each = min(devices, len(gpus) // processes)
+    if each:
+        return env | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank * each : (rank + 1) * each])}
+    # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+    return env | {
+        "CUDA_VISIBLE_DEVICES": gpus[rank % len(gpus)],
+        "NCCL_HOSTID": f"jax-xhost-test-{rank}",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+    }

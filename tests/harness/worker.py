@@ -1,0 +1,95 @@
+"""A worker's main loop, and the steps that it takes around each test body."""
+
+import ctypes
+import faulthandler
+import json
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+import jax
+import pytest
+
+import jax_xhost
+from harness.member import Member
+
+# Far above any honest wait on a loaded machine, and below the deadline of a body, so that a hang
+# shows the library's own diagnosis.
+TIMEOUT = 60
+
+_PR_SET_PDEATHSIG = 1
+
+
+def begin(me, route):
+    me.route = route
+    jax_xhost.configure(transport=route.setting, timeout=TIMEOUT)
+    if route.link:
+        me.open_link()
+
+
+def check(me):
+    jax_xhost.synchronize()
+    stats = jax_xhost.stats()
+    if stats["bytes_sent"] or stats["bytes_received"]:
+        used = set(stats["transports"].values())
+        # A peer that was killed or a link that was closed may have left the table.
+        if len(me.gather()) == me.size and (me.link or not me.route.link):
+            assert used, f"bytes moved over no transport: {stats}"
+        assert used <= {me.route.transport}, f"expected {me.route.transport}: {stats}"
+    else:
+        me.barrier()
+
+
+def end(me):
+    if me.link is not None:
+        me.link.close()
+        me.link = None
+    jax_xhost.shutdown()
+    if me.route.simulated:
+        import sim
+
+        violations = sim.violations()
+        assert not violations, f"the simulated driver saw: {violations}"
+
+
+def _join(job):
+    if job["processes"] > 1:
+        jax.distributed.initialize(
+            job["coordinator"],
+            job["processes"],
+            job["process"],
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=job["coordinator"],
+            # JAX would otherwise end the survivors of a killed or stopped process.
+            heartbeat_timeout_seconds=3600,
+        )
+    jax.devices()
+
+
+def main():
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    setup = json.loads(sys.argv[1])
+    connection = Connection(setup["descriptor"])
+    _join(setup["job"])
+    if setup["simulated"]:
+        import sim
+
+        sim.install()
+    me = Member(setup["rank"], setup["jobs"], setup["host"], connection)
+
+    last = False
+    while not last:
+        paths, task, last = connection.recv()
+        sys.path += [path for path in paths if path not in sys.path]
+        try:
+            body, args = cloudpickle.loads(task)
+            connection.send(("returned", body(me, *args)))
+        except pytest.skip.Exception as skip:
+            connection.send(("skipped", skip.msg))
+        except BaseException:
+            connection.send(("raised", traceback.format_exc()))
