@@ -1,0 +1,141 @@
+"""A simulated CUDA driver and NCCL, for testing the GPU path where there is no GPU.
+
+Start a process with `environment()` and call `install()` in it. The production GPU path then takes
+JAX's CPU arrays for CUDA arrays and moves their bytes on asynchronous streams. Whatever it does
+that CUDA, NCCL or XLA forbid is listed by `violations()`. The other functions act on the calling
+process alone.
+
+It checks order and ownership, and says nothing about speed. It differs from a GPU in two ways that
+tests can see: borrowing an array waits for its producer on the host, and handing a result back
+waits for its bytes.
+"""
+
+import itertools
+import os
+import re
+
+from . import build, library
+
+_CUDA_ERROR_UNKNOWN = 999
+_NCCL_SYSTEM_ERROR = 2
+_breakages = itertools.count(1)
+
+
+def environment() -> dict[str, str]:
+    """Builds the simulator, and returns the variables that make a new process load it.
+
+    `XHOST_SIM_SEED` picks the delays.
+    """
+    search_path = [str(build.library_dir()), os.environ.get("LD_LIBRARY_PATH")]
+    return {
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, search_path)),
+        "JAX_PLATFORMS": "cpu",
+        "XHOST_SIM_SEED": os.environ.get("XHOST_SIM_SEED", "0"),
+    }
+
+
+def install() -> None:
+    """Makes jax_xhost treat CPU devices as CUDA devices. Call it before the first transfer."""
+    from jax_xhost import _compat
+
+    from . import seam
+
+    library.load()
+    for name in ("platform_of", "cuda_ordinal", "borrow_on_stream", "register_ffi"):
+        assert hasattr(_compat, name), f"jax_xhost._compat has no {name}"
+        setattr(_compat, name, getattr(seam, name))
+
+
+def violations() -> list[str]:
+    """The rules broken since the last call."""
+    return library.load().sim_take_violations().decode().splitlines()
+
+
+def _counters(prefix: str = "") -> dict[str, int]:
+    pairs = (line.split() for line in library.load().sim_counters().decode().splitlines())
+    return {name.removeprefix(prefix): int(n) for name, n in pairs if name.startswith(prefix)}
+
+
+def counter(name: str) -> int:
+    """A running total.
+
+    The names are `bytes_sent`, `bytes_received`, `size_mismatches` (receives that met a send of
+    another size), `faults_fired`, `hand_backs`, `blocked_launches` and `low_priority_streams`.
+    """
+    return _counters().get(name, 0)
+
+
+def calls() -> dict[str, int]:
+    """How often each driver and NCCL function has been called."""
+    return _counters("calls.")
+
+
+def leaks() -> dict[str, int]:
+    """What is alive now, by kind: streams, events, communicators, allocations, borrows, ..."""
+    return {kind: count for kind, count in _counters("live.").items() if count}
+
+
+def functions() -> list[str]:
+    """The functions that can fail: all in the product's tables that return a status."""
+    return re.findall(r"X\((\w+), (?:Cu|Nccl)Result\b", build.API_HEADER.read_text())
+
+
+def _plant(function: str, nth: int, result: int, forever: bool) -> None:
+    assert function in functions(), function
+    library.load().sim_plant(function.encode(), nth, result, forever)
+
+
+def fail(function: str, nth: int = 1, *, forever: bool = False) -> None:
+    """Makes the `nth` call from now fail, and with `forever` every later one."""
+    error = _NCCL_SYSTEM_ERROR if function.startswith("nccl") else _CUDA_ERROR_UNKNOWN
+    _plant(function, nth, error, forever)
+
+
+def drop(function: str, nth: int = 1, *, forever: bool = False) -> None:
+    """Like `fail`, but the call reports success and does nothing, as if it had been left out."""
+    _plant(function, nth, 0, forever)
+
+
+def _set(name: str, value: int) -> None:
+    library.load().sim_set(name.encode(), value)
+
+
+def break_communicators() -> None:
+    """Gives every existing communicator an asynchronous error; its kernels never end."""
+    _set("breakages", next(_breakages))
+
+
+def pause() -> None:
+    """Holds every stream before its next producer, copy, send or receive."""
+    _set("paused", True)
+
+
+def resume() -> None:
+    _set("paused", False)
+
+
+def slow_down(seconds: float) -> None:
+    """Makes every send and receive take this much longer."""
+    _set("message_delay_us", round(seconds * 1e6))
+
+
+def send_eagerly(enabled: bool = True) -> None:
+    """Lets small sends end before their receive starts. Aborting then loses them."""
+    _set("eager_sends", enabled)
+
+
+def silence_peers(enabled: bool = True) -> None:
+    """Makes a lost peer never raise an error. By default the seed decides each time."""
+    _set("silent_peers", enabled)
+
+
+def reverse_groups(enabled: bool = True) -> None:
+    """Launches the sends and receives of each group last to first."""
+    _set("reverse_groups", enabled)
+
+
+def reset() -> None:
+    """Takes back every planted fault and every setting above."""
+    library.load().sim_clear_faults()
+    for name in ("paused", "message_delay_us", "eager_sends", "silent_peers", "reverse_groups"):
+        _set(name, 0)
