@@ -1,0 +1,35 @@
+"""The `jax-xhost` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jax_xhost.cli import _demo, _doctor, _run, bench
+from jax_xhost.cli._arguments import UsageError
+from jax_xhost.cli._launcher import INTERRUPTED
+
+_COMMANDS = {"demo": _demo, "run": _run, "bench": bench, "doctor": _doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="jax-xhost",
+        description="Send JAX arrays into device buffers that already exist on other hosts.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, title="commands")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(
+                name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
+            )
+        )
+    args = parser.parse_args(argv)
+    try:
+        status: int = _COMMANDS[args.command].main(args)
+    except UsageError as error:
+        print(f"jax-xhost {args.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return status

@@ -1,0 +1,41 @@
+"""The versions, the hardware and the settings that a command runs with."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from jax_xhost import _session
+from jax_xhost.cli._arguments import GIB, UsageError
+
+
+def check_settings() -> dict[str, Any]:
+    """What the library would choose here. A bad setting is refused before any process starts."""
+    try:
+        return _session.probe()
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def describe(*optional_packages: str) -> dict[str, str]:
+    versions = {name: _version(name) for name in ("jax-xhost", "jax", "jaxlib", *optional_packages)}
+    packages = [f"{name} {version}" for name, version in versions.items() if version]
+    models = re.findall(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return {
+        "versions": ", ".join([*packages, f"Python {platform.python_version()}"]),
+        "hardware": (
+            f"{models[0] if models else 'CPU'} ({platform.machine()}), "
+            f"{len(os.sched_getaffinity(0))} cores, {memory / GIB:.0f} GiB, "
+            f"{platform.system()} {platform.release()}"
+        ),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

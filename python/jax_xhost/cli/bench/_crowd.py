@@ -1,0 +1,79 @@
+"""More processes than cores: do many pairs together get as much done as one pair alone?"""
+
+import math
+import os
+import statistics
+import time
+
+from jax_xhost.cli._arguments import KIB, MIB, format_size
+from jax_xhost.cli.bench import _data, _pingpong
+from jax_xhost.cli.bench._cases import flat
+from jax_xhost.cli.bench._method import Context, Method, Unavailable
+from jax_xhost.cli.bench._ours import transport_used
+from jax_xhost.cli.bench._results import Result, Row, skipped
+
+SIZES = (KIB, MIB)
+
+# A blocking socket never spins, so it shows what the scheduler alone costs.
+_METHODS = ("xhost", "socket")
+
+
+def measure(context: Context, nbytes: int) -> Result:
+    case = flat(nbytes)
+    rows = []
+    for name in _METHODS:
+        try:
+            if context.options.distributed:
+                raise Unavailable("it starts processes of its own, so it runs only in a local run")
+            method = _pingpong.METHODS[name](context, case)
+        except Unavailable as reason:
+            rows.append(skipped(name, reason))
+            continue
+        method.load(_data.sources(case, _pingpong.TIMED_SEED))
+        _pingpong.play(method, 2)
+        row = {"method": name, "bytes": nbytes, **_alone_and_together(context, method)}
+        row["wrong"] = _pingpong.count_wrong(method, _data.sources(case, _pingpong.CHECKED_SEED))
+        method.close()
+        rows.append(row)
+    cores = len(os.sched_getaffinity(0))
+    return Result(
+        workload="crowd",
+        title=f"{context.team.size} processes on {cores} cores, {format_size(nbytes)}",
+        transport=transport_used(context.options.transport),
+        rows=rows,
+        ratios={
+            f"{row['method']}, all pairs / one pair": row["crowd_rate"] / row["pair_rate"]
+            for row in rows
+            if "skipped" not in row
+        },
+    )
+
+
+def _alone_and_together(context: Context, method: Method) -> Row:
+    options, team = context.options, context.team
+    team.barrier()
+    estimate = team.gather(min(_pingpong.play(method, 20), default=0.0))[0]
+    trips = math.ceil(options.seconds / options.rounds / estimate)
+    rates: dict[int, list[float]] = {1: [], team.size // 2: []}
+    for _ in range(options.rounds):
+        for pairs, measured in rates.items():
+            measured.append(_rate(context, method, pairs, trips))
+    alone, together = map(statistics.median, rates.values())
+    return {"pair_rate": alone, "crowd_rate": together}
+
+
+def _rate(context: Context, method: Method, pairs: int, trips: int) -> float:
+    """Transfers a second in all, from the first pair's start to the last one's end.
+
+    Medians of single round trips would hide the time that a pair spends waiting for a core.
+    """
+    span = None
+    context.team.barrier()
+    if context.me < 2 * pairs:
+        start = time.monotonic()
+        _pingpong.play(method, trips)
+        span = start, time.monotonic()
+    context.team.barrier()
+    starts, ends = zip(*filter(None, context.team.gather(span)), strict=True)
+    elapsed: float = max(ends) - min(starts)
+    return 2 * trips * pairs / elapsed

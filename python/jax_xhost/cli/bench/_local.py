@@ -1,0 +1,97 @@
+"""A run on this machine: one job for each transport and kind of workload, one after another."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax_xhost.cli._launcher import Job, finish, function
+from jax_xhost.cli.bench import _network, _worker
+from jax_xhost.cli.bench._method import Unavailable
+from jax_xhost.cli.bench._options import PING_PONG, Options
+from jax_xhost.cli.bench._report import Report
+
+_CROWD_CORES = 2
+
+
+def plan(options: Options, transports: Sequence[str]) -> list[Options]:
+    """The jobs of a run. Peak memory has its own, where no freed memory can hide growth."""
+    ping_pong = [name for name in options.workloads if name in PING_PONG]
+    kinds = [dataclasses.replace(options, workloads=ping_pong)] if ping_pong else []
+    for name in "memory", "crowd":
+        if name in options.workloads:
+            kinds.append(dataclasses.replace(options, workloads=[name], methods=["xhost"]))
+    jobs = [dataclasses.replace(kind, transport=name) for kind in kinds for name in transports]
+    if "pipeline" in options.workloads:
+        jobs.append(dataclasses.replace(options, workloads=["pipeline"], transport="tcp"))
+    return jobs
+
+
+def run(options: Options, platform: str, report: Report) -> int:
+    """Runs one job of the plan, and returns its exit status."""
+
+    def output(index: int, line: str, is_error: bool) -> None:
+        if line.startswith(_worker.RESULT_PREFIX):
+            report.add(json.loads(line.removeprefix(_worker.RESULT_PREFIX)))
+        elif not line.startswith("[Gloo]"):
+            report.note(line if launch.get("mpirun") else f"[{index}] {line}")
+
+    network = "loopback"
+    cores = sorted(os.sched_getaffinity(0))
+    launch: dict[str, Any] = {"processes": 2, "devices": 2 if platform == "cpu" else 1}
+    with contextlib.ExitStack() as stack:
+        if options.workloads == ["crowd"]:
+            platform = "cpu"
+            launch |= {"processes": options.crowd, "wrapper": lambda _: _on(cores[:_CROWD_CORES])}
+        elif options.workloads == ["pipeline"]:
+            enter: list[list[str]] = [[], []]
+            try:
+                hosts = stack.enter_context(_network.two_hosts(options.link_rate))
+            except Unavailable as reason:
+                report.note(f"The pipeline runs on loopback, with no limit on the rate: {reason}")
+            else:
+                network = f"namespaces at {options.link_rate} Mbit/s"
+                launch["host"] = hosts[0].address
+                enter = [host.enter for host in hosts]
+            # Like real hosts, the stages do not take each other's cores.
+            launch["wrapper"] = lambda i: [*enter[i], *_on(cores[i::2] or cores)]
+        elif "mpi4jax" in options.methods:
+            launch["mpirun"] = stack.enter_context(_mpirun(options.transport, report))
+        target = function(_worker.work, dataclasses.asdict(options), network)
+        # An interface chosen for a cluster is not the one that a local run should listen on.
+        env = {"JAX_PLATFORMS": platform, "JAX_XHOST_INTERFACE": ""}
+        return finish(Job(target, env=env, output=output, **launch))
+
+
+def _on(cores: Sequence[int]) -> list[str]:
+    return ["taskset", "--cpu-list", ",".join(map(str, cores))]
+
+
+@contextlib.contextmanager
+def _mpirun(transport: str, report: Report) -> Iterator[list[str]]:
+    """Open MPI's launcher, held to the same medium as `transport`. Empty if it is not to be had."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    program = shutil.which("mpirun", path=path) if importlib.util.find_spec("mpi4jax") else None
+    if program is None or b"Open MPI" not in subprocess.check_output([program, "--version"]):
+        yield []
+        return
+    command = [program, "--bind-to", "none", "--oversubscribe", "--mca", "pml", "ob1"]
+    if os.geteuid() == 0:
+        command.append("--allow-run-as-root")
+    if transport == "tcp":
+        command += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+    else:
+        command += ["--mca", "btl", "self,vader"]
+    with contextlib.ExitStack() as stack:
+        # Open MPI listens on every interface whatever it is told, so leave it only loopback.
+        try:
+            command = [*stack.enter_context(_network.loopback_only()), *command]
+        except Unavailable as reason:
+            report.note(f"Open MPI will listen on every interface, because {reason}")
+        yield command

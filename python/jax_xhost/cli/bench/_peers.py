@@ -1,0 +1,105 @@
+"""Does each kind of case with another library, adding the local steps that it lacks."""
+
+import jax
+
+from jax_xhost.cli.bench import _data
+from jax_xhost.cli.bench._cases import Case
+from jax_xhost.cli.bench._data import Leaves
+from jax_xhost.cli.bench._lanes import Lane
+from jax_xhost.cli.bench._method import Context, Method
+
+
+def over(lane: type[Lane], context: Context, case: Case) -> Method:
+    kinds = {"whole": _Whole, "pages": _Pages, "reshard": _Reshard}
+    method: Method = kinds[case.kind](context, case, lane)
+    return method
+
+
+class _Whole(Method):
+    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+        super().__init__(context, case)
+        self._lane = lane(context, case.shapes, 0)
+
+    def load(self, sources: Leaves) -> None:
+        self._sources = self._lane.wrap(sources)
+
+    def send(self) -> None:
+        self._lane.send(self._sources)
+
+    def receive(self) -> None:
+        self._received = self._lane.receive()
+
+    def received(self) -> Leaves:
+        return self._lane.unwrap(self._received)
+
+
+class _Pages(Method):
+    """Gathers the pages into a donated buffer, moves that, and scatters into the donated pool."""
+
+    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+        super().__init__(context, case)
+        here = _data.on_device(context.me)
+        self._read, self._written = jax.device_put(case.page_indices(), here)
+        shapes = [(len(self._read), case.shapes[0][1])]
+        self._lane = lane(context, shapes, 0)
+        [self._gathered] = _data.blank(shapes, here)
+        [self._pool] = _data.destinations(case)
+        self._gather = jax.jit(
+            lambda pool, index, output: pool.at[index].get(mode="promise_in_bounds"),
+            donate_argnums=2,
+            keep_unused=True,
+        )
+        self._scatter = jax.jit(
+            lambda pool, index, pages: pool.at[index].set(pages, unique_indices=True),
+            donate_argnums=0,
+        )
+
+    def load(self, sources: Leaves) -> None:
+        [self._source] = sources
+
+    def send(self) -> None:
+        self._gathered = self._gather(self._source, self._read, self._gathered)
+        self._lane.send(self._lane.wrap([self._gathered]))
+
+    def receive(self) -> None:
+        [pages] = self._lane.unwrap(self._lane.receive())
+        self._pool = self._scatter(self._pool, self._written, pages).block_until_ready()
+
+    def received(self) -> Leaves:
+        return [self._pool]
+
+
+class _Reshard(Method):
+    """Moves each row shard as it is, then reshards in the receiving process, donated."""
+
+    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+        super().__init__(context, case)
+        [self._shape] = case.shapes
+        self._rows = _data.placement(case, context.me, "source")
+        shard = self._rows.shard_shape(self._shape)
+        self._lanes = [lane(context, [shard], slot) for slot in range(2)]
+        [self._dst] = _data.destinations(case)
+        self._to_columns = jax.jit(
+            lambda rows, output: rows,
+            out_shardings=self._dst.sharding,
+            donate_argnums=1,
+            keep_unused=True,
+        )
+
+    def load(self, sources: Leaves) -> None:
+        [source] = sources
+        self._shards = [
+            lane.wrap([source.addressable_data(slot)]) for slot, lane in enumerate(self._lanes)
+        ]
+
+    def send(self) -> None:
+        for lane, shard in zip(self._lanes, self._shards, strict=True):
+            lane.send(shard)
+
+    def receive(self) -> None:
+        shards = [lane.unwrap(lane.receive())[0] for lane in self._lanes]
+        rows = jax.make_array_from_single_device_arrays(self._shape, self._rows, shards)
+        self._dst = self._to_columns(rows, self._dst).block_until_ready()
+
+    def received(self) -> Leaves:
+        return [self._dst]

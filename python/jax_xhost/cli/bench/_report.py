@@ -1,0 +1,98 @@
+"""Prints results as they arrive, and their ratios at the end."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from jax_xhost.cli._arguments import MIB, format_time
+from jax_xhost.cli.bench._options import CEILINGS
+from jax_xhost.cli.bench._results import Result, Row
+
+# Each column's heading, the field that a row must have for it, and how to show it.
+_COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
+    ("p50", "p50", lambda row: format_time(row["p50"])),
+    ("p99", "p99", lambda row: format_time(row["p99"])),
+    ("GB/s", "p50", lambda row: f"{row['bytes'] / row['p50'] / 1e9:.3f}"),
+    ("per leaf", "per_leaf", lambda row: format_time(row["per_leaf"])),
+    ("samples", "samples", lambda row: str(row["samples"])),
+    ("first call", "first", lambda row: format_time(row["first"])),
+    ("sender", "sender_growth", lambda row: f"+{row['sender_growth'] / MIB:.1f} MiB"),
+    ("receiver", "receiver_growth", lambda row: f"+{row['receiver_growth'] / MIB:.1f} MiB"),
+    ("one pair", "pair_rate", lambda row: f"{row['pair_rate']:,.0f}/s"),
+    ("all pairs", "crowd_rate", lambda row: f"{row['crowd_rate']:,.0f}/s"),
+    ("step", "step", lambda row: format_time(row["step"])),
+    ("wrong", "wrong", lambda row: str(row["wrong"])),
+]
+
+_AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
+
+
+class Report:
+    def __init__(self, header: dict[str, str], expected: int) -> None:
+        self.header = header
+        self.results: list[Result] = []
+        self._explained: set[tuple[str, str]] = set()
+        for name, value in header.items():
+            print(f"{name:<10}{value}", flush=True)
+        self._bar = tqdm(total=expected, unit="table", leave=False, disable=None)
+
+    def add(self, result: Result) -> None:
+        self.results.append(result)
+        rows = [row for row in result["rows"] if "skipped" not in row]
+        columns = [column for column in _COLUMNS if any(column[1] in row for row in rows)]
+        cells = [["", *(heading for heading, _, _ in columns)]]
+        for row in rows:
+            cells.append(
+                [row["method"], *(show(row) if f in row else "" for _, f, show in columns)]
+            )
+        lines = ["", f"{result['title']}, over {result['transport']}", *_table(cells)]
+        for row in result["rows"]:
+            if "skipped" in row and (key := (row["method"], row["skipped"])) not in self._explained:
+                self._explained.add(key)
+                lines.append(f"  {row['method']} is skipped: {row['skipped']}")
+        tqdm.write("\n".join(lines))
+        sys.stdout.flush()
+        self._bar.update()
+
+    def note(self, line: str) -> None:
+        tqdm.write(line, file=sys.stderr)
+
+    def close(self) -> None:
+        """Prints the ratios of all that was measured."""
+        self._bar.close()
+        against = [name for name in _AGAINST if any(name in r["ratios"] for r in self.results)]
+        compared, others = [["", "over", *against]], []
+        for result in self.results:
+            ratios, where = result["ratios"], [result["title"], result["transport"]]
+            if ratios.keys() & against:
+                compared.append(
+                    where + [f"{ratios[n]:.2f}x" if n in ratios else "" for n in against]
+                )
+            else:
+                others += [[*where, name, f"{value:.2f}"] for name, value in ratios.items()]
+        if against:
+            print("\nSpeed of xhost as a multiple of each. JAX is the fastest of JAX's own ways.")
+            print(*_table(compared, left=2), sep="\n")
+        if others:
+            print("\nOther ratios", *_table(others, left=3), sep="\n")
+
+    def wrong_elements(self) -> int:
+        return sum(row.get("wrong", 0) for result in self.results for row in result["rows"])
+
+    def as_json(self) -> dict[str, Any]:
+        return {"header": self.header, "results": self.results}
+
+
+def _table(cells: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """Lines in which the first `left` columns are aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "".join(
+            f"  {cell:<{width}}" if i < left else f"  {cell:>{width}}"
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+    return [line for line in lines if line]

@@ -1,0 +1,63 @@
+"""The measuring processes' side of a run."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+import jax_xhost
+from jax_xhost import _compat, _session
+from jax_xhost.cli._team import Team
+from jax_xhost.cli.bench import _cases, _crowd, _lanes, _memory, _pingpong, _pipeline
+from jax_xhost.cli.bench._method import Context
+from jax_xhost.cli.bench._options import PING_PONG, Options
+from jax_xhost.cli.bench._results import Result
+
+RESULT_PREFIX = "result: "
+
+
+def count_results(options: Options) -> int:
+    """How many results `results` gives."""
+    return sum(
+        len(list(_cases.groups(workload, options)))
+        if workload in PING_PONG
+        else len(_crowd.SIZES)
+        if workload == "crowd"
+        else 1
+        for workload in options.workloads
+    )
+
+
+def join(options: Options) -> Context:
+    """Call after `jax.distributed.initialize`, and before anything starts the backend."""
+    jax_xhost.configure(transport=options.transport)
+    host = _session.probe()["address"]
+    _compat.bind_gloo(host)
+    team = _lanes.start_with_device_put(host) if "device_put" in options.methods else Team()
+    return Context(team, options, host)
+
+
+def results(context: Context, network: str) -> Iterator[Result]:
+    for workload in context.options.workloads:
+        if workload in PING_PONG:
+            for group in _cases.groups(workload, context.options):
+                yield _pingpong.measure(context, group)
+        elif workload == "memory":
+            yield _memory.measure(context)
+        elif workload == "crowd":
+            for nbytes in _crowd.SIZES:
+                yield _crowd.measure(context, nbytes)
+        else:
+            yield _pipeline.measure(context, network)
+    jax_xhost.shutdown()
+    context.team.barrier()
+
+
+def work(fields: dict[str, Any], network: str) -> None:
+    """One process of a local job. Process 0 prints the results for the launcher to read."""
+    jax.distributed.initialize()
+    context = join(Options(**fields))
+    for result in results(context, network):
+        if context.me == 0:
+            print(RESULT_PREFIX + json.dumps(result), flush=True)
