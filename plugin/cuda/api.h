@@ -63,39 +63,39 @@ struct NcclConfig {
 };
 
 // X(exported symbol, return type, parameter types...)
-#define XHOST_CUDA_FUNCTIONS(X)                                     \
-  X(cuInit, CuResult, unsigned)                                     \
-  X(cuGetErrorString, CuResult, CuResult, const char**)             \
-  X(cuDeviceGet, CuResult, CuDevice*, int)                          \
-  X(cuDevicePrimaryCtxRetain, CuResult, CuContext*, CuDevice)       \
-  X(cuDevicePrimaryCtxRelease_v2, CuResult, CuDevice)               \
-  X(cuCtxPushCurrent_v2, CuResult, CuContext)                       \
-  X(cuCtxPopCurrent_v2, CuResult, CuContext*)                       \
-  X(cuCtxGetStreamPriorityRange, CuResult, int*, int*)              \
-  X(cuStreamCreateWithPriority, CuResult, CuStream*, unsigned, int) \
-  X(cuStreamDestroy_v2, CuResult, CuStream)                         \
-  X(cuStreamQuery, CuResult, CuStream)                              \
-  X(cuStreamWaitEvent, CuResult, CuStream, CuEvent, unsigned)       \
-  X(cuEventCreate, CuResult, CuEvent*, unsigned)                    \
-  X(cuEventDestroy_v2, CuResult, CuEvent)                           \
-  X(cuEventRecord, CuResult, CuEvent, CuStream)                     \
-  X(cuEventQuery, CuResult, CuEvent)                                \
-  X(cuMemAlloc_v2, CuResult, CuPointer*, size_t)                    \
-  X(cuMemFree_v2, CuResult, CuPointer)                              \
+#define XHOST_CUDA_FUNCTIONS(X)                                      \
+  X(cuInit, CuResult, unsigned)                                      \
+  X(cuGetErrorString, CuResult, CuResult, const char**)              \
+  X(cuDeviceGet, CuResult, CuDevice*, int)                           \
+  X(cuDevicePrimaryCtxRetain, CuResult, CuContext*, CuDevice)        \
+  X(cuDevicePrimaryCtxRelease_v2, CuResult, CuDevice)                \
+  X(cuCtxPushCurrent_v2, CuResult, CuContext)                        \
+  X(cuCtxPopCurrent_v2, CuResult, CuContext*)                        \
+  X(cuCtxGetStreamPriorityRange, CuResult, int*, int*)               \
+  X(cuStreamCreateWithPriority, CuResult, CuStream*, unsigned, int)  \
+  X(cuStreamDestroy_v2, CuResult, CuStream)                          \
+  X(cuStreamQuery, CuResult, CuStream)                               \
+  X(cuStreamWaitEvent, CuResult, CuStream, CuEvent, unsigned)        \
+  X(cuEventCreate, CuResult, CuEvent*, unsigned)                     \
+  X(cuEventDestroy_v2, CuResult, CuEvent)                            \
+  X(cuEventRecord, CuResult, CuEvent, CuStream)                      \
+  X(cuEventQuery, CuResult, CuEvent)                                 \
+  X(cuMemAlloc_v2, CuResult, CuPointer*, size_t)                     \
+  X(cuMemFree_v2, CuResult, CuPointer)                               \
   X(cuMemcpyAsync, CuResult, CuPointer, CuPointer, size_t, CuStream) \
   X(cuMemcpy2DAsync_v2, CuResult, const CuCopy2D*, CuStream)
 
-#define XHOST_NCCL_FUNCTIONS(X)                                                  \
-  X(ncclGetVersion, NcclResult, int*)                                            \
-  X(ncclGetErrorString, const char*, NcclResult)                                 \
-  X(ncclGetLastError, const char*, NcclComm)                                     \
-  X(ncclGetUniqueId, NcclResult, NcclId*)                                        \
+#define XHOST_NCCL_FUNCTIONS(X)                                                   \
+  X(ncclGetVersion, NcclResult, int*)                                             \
+  X(ncclGetErrorString, const char*, NcclResult)                                  \
+  X(ncclGetLastError, const char*, NcclComm)                                      \
+  X(ncclGetUniqueId, NcclResult, NcclId*)                                         \
   X(ncclCommInitRankConfig, NcclResult, NcclComm*, int, NcclId, int, NcclConfig*) \
-  X(ncclCommGetAsyncError, NcclResult, NcclComm, NcclResult*)                    \
-  X(ncclCommAbort, NcclResult, NcclComm)                                         \
-  X(ncclGroupStart, NcclResult)                                                  \
-  X(ncclGroupEnd, NcclResult)                                                    \
-  X(ncclSend, NcclResult, const void*, size_t, int, int, NcclComm, CuStream)     \
+  X(ncclCommGetAsyncError, NcclResult, NcclComm, NcclResult*)                     \
+  X(ncclCommAbort, NcclResult, NcclComm)                                          \
+  X(ncclGroupStart, NcclResult)                                                   \
+  X(ncclGroupEnd, NcclResult)                                                     \
+  X(ncclSend, NcclResult, const void*, size_t, int, int, NcclComm, CuStream)      \
   X(ncclRecv, NcclResult, void*, size_t, int, int, NcclComm, CuStream)
 
 #define XHOST_DECLARE_FUNCTION(name, result, ...) result (*name)(__VA_ARGS__) = nullptr;

@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.18...4.0)
+project(jax_xhost LANGUAGES CXX)
+
+option(XHOST_PYTHON "Build the Python module" ON)
+option(XHOST_TESTS "Build the C++ tests" OFF)
+option(XHOST_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+# Structs are filled by designated initializers, which zero the members that they leave out.
+set(warnings -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${XHOST_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  list(APPEND warnings -Wno-restrict)  # GCC 12 raises it inside std::string.
+endif()
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS plugin/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "/plugin/bindings/")
+add_library(xhost_core OBJECT ${core_sources})
+target_include_directories(xhost_core PUBLIC plugin plugin/include)
+target_compile_options(xhost_core PRIVATE ${warnings})
+target_link_libraries(xhost_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+# The PJRT plugin. It needs neither Python nor CUDA.
+add_library(jax_xhost_pjrt SHARED)
+target_link_libraries(jax_xhost_pjrt PRIVATE xhost_core)
+target_link_options(jax_xhost_pjrt PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/plugin/pjrt/exports.map" "LINKER:-z,nodelete")
+install(TARGETS jax_xhost_pjrt LIBRARY DESTINATION jax_xhost)
+install(DIRECTORY plugin/include DESTINATION jax_xhost)
+
+if(XHOST_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS plugin/bindings/*.cc)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN jax_xhost ${binding_sources})
+  target_include_directories(_native PRIVATE plugin plugin/include)
+  target_compile_options(_native PRIVATE ${warnings})
+  target_link_libraries(_native PRIVATE jax_xhost_pjrt)
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS _native LIBRARY DESTINATION jax_xhost)
+endif()
+
+if(XHOST_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

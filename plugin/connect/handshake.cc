@@ -1,0 +1,57 @@
+#include "connect/handshake.h"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "base/text.h"
+
+namespace xhost {
+
+std::string Card::Encode() const {
+  return Cat("jax_xhost ", kProtocolVersion, ' ', host_id, ' ', address.host(), ' ', address.port(),
+             ' ', local_socket, ' ', token, ' ', transport, ' ', stripes);
+}
+
+Result<Card> Card::Decode(const std::string& text) {
+  std::istringstream in(text);
+  in.imbue(std::locale::classic());
+  std::string product, host;
+  uint32_t version = 0;
+  int port = 0;
+  Card card;
+  if (in >> product >> version && product == "jax_xhost" && version != kProtocolVersion) {
+    return Error{JaxXhost_PeerFailed,
+                 Cat("it speaks protocol version ", version, " and this process ", kProtocolVersion,
+                     "; install the same jax-xhost on both")};
+  }
+  in >> card.host_id >> host >> port >> card.local_socket >> card.token >> card.transport >>
+      card.stripes;
+  auto address = Address::Parse(host, port);
+  if (!in || product != "jax_xhost" || !address || port <= 0 || port > 65535 ||
+      card.token.size() != kTokenBytes || card.stripes < 0 || card.stripes > kMaxStripes) {
+    return Error{JaxXhost_PeerFailed, "its entry in the key-value store is malformed"};
+  }
+  card.address = *address;
+  return card;
+}
+
+const char* Hello::Objection(const Card& card, int rank, int size) const {
+  if (magic != kMagic) return "it does not speak our protocol";
+  if (version != kProtocolVersion) return "its protocol version differs";
+  int difference = 0;  // In constant time.
+  for (size_t i = 0; i < kTokenBytes; ++i) difference |= token[i] ^ card.token[i];
+  if (difference) return "its token is wrong";
+  bool in_range = from >= 0 && from < size && from != rank && lane >= kMain &&
+                  lane < card.stripes && stripes >= 0 && stripes <= kMaxStripes;
+  return in_range ? nullptr : "its greeting is out of range";
+}
+
+std::string HostId() {
+  std::string id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  // A wrong "same host" costs only a failed attempt on the local socket.
+  return id.empty() ? "unknown" : id;
+}
+
+}  // namespace xhost

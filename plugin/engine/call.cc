@@ -1,0 +1,31 @@
+#include "engine/call.h"
+
+namespace xhost {
+namespace {
+
+bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
+  if (!m.pending()) return false;
+  bool sends = m.direction() == Direction::kSend;
+  if (stage == JaxXhost_Released) return true;
+  // An error waits for the GPU to let go of the memory, but not for sends to healthy peers.
+  if (m.call->error) return !sends || m.state == Message::kStopping;
+  switch (stage) {
+    case JaxXhost_Received:
+      if (sends) return false;
+      return !m.terms.cuda || m.state != Message::kMoving || !m.job->Passed(Job::kLaunched);
+    case JaxXhost_Enqueued:
+      return !m.admitted || (m.direction() != Direction::kLocal && m.launches_early() &&
+                             m.transport && m.job->stage < Job::kEnqueued);
+    default:
+      return true;
+  }
+}
+
+}  // namespace
+
+bool Call::Reached(JaxXhost_Stage stage, const Message* only) const {
+  if (only && !error) return !HoldsBack(*only, stage);
+  return std::ranges::none_of(messages, [&](const Message& m) { return HoldsBack(m, stage); });
+}
+
+}  // namespace xhost

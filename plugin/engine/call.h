@@ -1,0 +1,74 @@
+// One CrossHostTransferBuffers call, prepared. The engine's lock guards it once it is submitted.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/protocol.h"
+#include "transport/transport.h"
+
+namespace xhost {
+
+struct Call;
+
+// A call's turn on one channel, or its local copies. Sends and receives share this form.
+struct Message {
+  enum State {
+    kPosted,    // Waits for its turn, its dependencies or the peer's call.
+    kOffered,   // A receive whose offer has gone out.
+    kDisputed,  // A send that waits for the receiver to word their disagreement.
+    kMoving,    // Agreed.
+    kStopping,  // Failed, but a GPU stream may still touch its memory.
+    kEnded,
+  };
+
+  Call* call = nullptr;
+  std::shared_ptr<Job> job;
+  std::shared_ptr<const std::string> description;
+  Terms terms;
+
+  State state = kPosted;
+  Transport* transport = nullptr;  // Set once the job is submitted.
+  bool admitted = true;            // False while its channel is full.
+  bool confirmed = false;          // A CUDA send has vouched for its bytes.
+  bool peer_takes_stripes = false;
+  // It takes its turn on the channel, but the call no longer waits for it and lends it no memory.
+  bool orphan = false;
+  Failure error;
+  Time since;  // Of its last change of state.
+
+  int peer() const { return job->peer; }
+  Direction direction() const { return job->direction; }
+  const std::string& tag() const { return job->tag; }
+  bool live() const { return state < kStopping; }
+  bool pending() const { return state != kEnded && !orphan; }
+  // Untagged CUDA work is launched at the call, before the two ends have agreed, to keep it in
+  // program order with XLA's collectives.
+  bool launches_early() const { return terms.cuda && tag().empty() && job->payload.size(); }
+};
+
+struct Call {
+  uint64_t user_id = 0;
+  Duration timeout = kForever;
+  bool cuda = false;
+  std::optional<std::string> refusal;
+  JaxXhost_Pages pages{};  // What this process and the peers heard so far know.
+  std::unordered_map<uint32_t, uint32_t> src_ties;
+  std::vector<JaxXhost_Tie> dst_ties;
+  std::vector<Message> messages;  // Never resized after submission. A local one comes last.
+  int unmet = 0;                  // Dependencies that are not ready.
+  std::shared_ptr<void> holds;    // Keeps PJRT buffers alive until the call is released.
+
+  Time started;
+  Failure error;  // The first.
+  bool dirty = false;
+  bool failure_reported = false;
+  bool released = false;
+
+  // With `only`, the stage of that one message.
+  bool Reached(JaxXhost_Stage stage, const Message* only = nullptr) const;
+};
+
+}  // namespace xhost

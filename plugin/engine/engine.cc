@@ -1,0 +1,268 @@
+// The life of calls: submission, failure, deadlines and cancellation.
+#include "engine/engine.h"
+
+namespace xhost {
+namespace {
+
+// How long a call keeps writing by itself while its peer keeps up, before it leaves the rest to
+// the engine's thread. Up to here, a send costs no thread hop.
+constexpr Duration kEagerTime = 300us;
+
+Error Closed() { return Invalid("the session is closed"); }
+
+void AppendDoneMarks(std::span<const Message> messages, std::vector<Mark>& marks) {
+  for (const Message& message : messages) {
+    if (message.direction() == Direction::kSend || message.job->stage < Job::kLaunched) continue;
+    marks.insert(marks.end(), message.job->done.begin(), message.job->done.end());
+  }
+}
+
+}  // namespace
+
+Peer& Engine::PeerOf(int rank) { return peers_.try_emplace(rank, services_, rank).first->second; }
+
+Peer& Engine::Contact(int rank) {
+  Peer& peer = PeerOf(rank);
+  if (!peer.connected() && !peer.lost()) connector_->Want(rank);
+  return peer;
+}
+
+Failure Engine::Submit(const std::shared_ptr<Call>& call) {
+  Lock lock(mutex_);
+  if (closing_) return Closed();
+  for (const Message& message : call->messages) {
+    if (message.direction() == Direction::kReceive &&
+        PeerOf(message.peer()).unfinished_receives() >= kMaxUnmatchedReceives) {
+      return Invalid(Cat(kMaxUnmatchedReceives, " receives from ",
+                         options_.PeerName(message.peer()),
+                         " are unfinished, which is the limit; wait for some of them"));
+    }
+  }
+  Driving driving(*this);
+  Time now = Clock::now();
+  ledger_.Open(call, now);
+  next_deadline_ = std::min(next_deadline_, now + call->timeout);
+  bool sends = false;
+  for (Message& message : call->messages) {
+    if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);
+    sends |= message.direction() != Direction::kReceive;
+  }
+  Settle();
+  if (!call->cuda) TakeSnapshots(*call);
+  auto written = [&] {
+    return std::ranges::all_of(call->messages, [](const Message& m) {
+      return m.direction() == Direction::kReceive || !m.live() ||
+             (m.state == Message::kMoving && m.job->moved == m.job->payload.size());
+    });
+  };
+  while (sends && !written() && Poll() && last_progress_ < now + kEagerTime) {
+    mutex_.LetOthersIn(false);
+  }
+  Flush();
+  return {};
+}
+
+// Sends what the peer takes right now, and copies the rest aside.
+void Engine::TakeSnapshots(Call& call) {
+  for (Message& message : call.messages) {
+    Job& job = *message.job;
+    Payload& source = job.direction == Direction::kLocal ? job.source : job.payload;
+    while (source.NeedsSpill(job.moved)) {
+      uint64_t before = job.moved;
+      Poll();
+      if (job.moved == before && source.NeedsSpill(before)) source.Spill();
+      mutex_.LetOthersIn(false);
+    }
+  }
+}
+
+void Engine::Fail(Message& message, Error error) {
+  if (!message.live()) return;
+  if (message.direction() == Direction::kLocal) {
+    ledger_.End(message, ledger_.Stamp(std::move(error), -1));
+  } else {
+    PeerOf(message.peer()).Fail(message, std::move(error));
+  }
+}
+
+void Engine::Examine(Message& message) {
+  ledger_.Touch(*message.call);
+  if (message.state == Message::kStopping) {
+    if (message.job->stage == Job::kFinished) ledger_.End(message);
+  } else if (message.live() && message.direction() != Direction::kLocal) {
+    PeerOf(message.peer()).Examine(message);
+  }
+}
+
+// Draws the consequences that one message has for the rest of its call. That is done here, not
+// where the message ends, so that no channel is ever changed in the middle of its own step.
+void Engine::Settle() {
+  bool any = false;
+  while (Call* call = ledger_.TakeChanged()) {
+    any = true;
+    if (call->error) Abandon(*call);
+    AdvanceLocal(*call);
+    ledger_.Settle(*call);
+  }
+  if (any && sleepers_) changed_.notify_all();
+}
+
+// A failed call writes nothing more, but its channels to healthy peers go on: sends continue, and
+// receives take their bytes and throw them away. Only a GPU stream cannot be told to do that.
+void Engine::Abandon(Call& call) {
+  for (Message& message : call.messages) {
+    if (!message.live() || message.orphan || message.direction() == Direction::kSend) continue;
+    if (call.cuda && message.state == Message::kMoving) {
+      continue;  // Agreed and launched, so about to end.
+    } else if (message.direction() == Direction::kLocal || message.job->connect_only ||
+               message.launches_early()) {
+      Fail(message, *call.error);
+    } else {
+      ledger_.Orphan(message);
+    }
+  }
+}
+
+// Local copies come after the call's receives: they may read them, and a call whose ends disagree
+// is to leave its destinations unchanged.
+void Engine::AdvanceLocal(Call& call) {
+  if (call.messages.empty()) return;
+  Message& local = call.messages.back();
+  if (local.direction() != Direction::kLocal || !local.live()) return;
+  if (local.state == Message::kMoving) {
+    if (call.cuda && local.job->Passed(Job::kFinished)) ledger_.End(local);
+    return;
+  }
+  auto receives = std::span(call.messages).first(call.messages.size() - 1);
+  auto received = [&](const Message& m) { return call.Reached(JaxXhost_Received, &m); };
+  if (call.unmet || call.error || !std::ranges::all_of(receives, received)) return;
+  AppendDoneMarks(receives, local.job->after);
+  local.state = Message::kMoving;
+  local.transport = call.cuda ? static_cast<Transport*>(&services_.device()) : &local_;
+  local.transport->Submit(local.job);
+}
+
+void Engine::CheckDeadlines(Time now) {
+  next_deadline_ = Time::max();
+  std::vector<Message*> expired;
+  for (const auto& [key, call] : ledger_.calls()) {
+    for (Message& message : call->messages) {
+      bool local = message.direction() == Direction::kLocal;
+      if (!message.live() || message.orphan || (local && !call->unmet)) continue;
+      Time last = local ? message.since : PeerOf(message.peer()).LastProgress(message);
+      if (last + call->timeout <= now) {
+        expired.push_back(&message);
+      } else {
+        next_deadline_ = std::min(next_deadline_, last + call->timeout);
+      }
+    }
+  }
+  // Oldest first, because each takes the later ones on its channel with it.
+  std::ranges::sort(expired, {}, [](Message* message) { return message->job->ticket; });
+  for (Message* message : expired) {
+    if (!message->live() || message->orphan) continue;
+    std::string text = Cat("no progress for ", ToSeconds(message->call->timeout), " s on the ",
+                           ledger_.Describe(*message), ". ");
+    if (message->direction() != Direction::kLocal && !PeerOf(message->peer()).connected()) {
+      const std::string& obstacle = PeerOf(message->peer()).obstacle;
+      text +=
+          Cat("The peer is not connected: ",
+              obstacle.empty() ? "it is stopped, has made no call yet, or has called shutdown() "
+                                 "more or less often than this process"
+                               : obstacle,
+              ". ");
+      if (!ledger_.Awaits(message->peer(), *message)) connector_->Forget(message->peer());
+    }
+    Fail(*message, {JaxXhost_Timeout,
+                    Cat(text,
+                        "Check that both ends make this call, with the same tag, or raise the "
+                        "timeout. Other pending transfers here: ",
+                        ledger_.DescribeOthers(*message))});
+  }
+}
+
+bool Engine::Await(Call& call, const Message* only, JaxXhost_Stage stage, Duration limit,
+                   Failure& error) {
+  Lock lock(mutex_);
+  auto reached = [&] { return closed_ || call.Reached(stage, only); };
+  if (!reached() && (limit == 0s || !Wait(lock, Clock::now() + limit, call.started, reached))) {
+    return false;
+  }
+  error = call.error;
+  return true;
+}
+
+bool Engine::Cancel(Call& call) {
+  Lock lock(mutex_);
+  if (closed_ || call.error || call.released) return false;
+  std::vector<Payload*> payloads;
+  for (Message& message : call.messages) {
+    if (call.cuda && (message.tag().empty() || message.transport)) return false;
+    payloads.push_back(&message.job->payload);
+  }
+  if (!Payload::CloseUntouched(payloads)) return false;
+  Driving driving(*this);
+  call.error = ledger_.Stamp({JaxXhost_Cancelled, "the transfer was cancelled"}, -1);
+  for (Message& message : call.messages) {
+    Fail(message, {JaxXhost_Cancelled, call.error->message});
+  }
+  Settle();
+  Flush();
+  return true;
+}
+
+std::pair<uint64_t, uint64_t> Engine::Progress(const Call& call, const Message* only) {
+  Lock lock(mutex_);
+  uint64_t done = 0, total = 0;
+  for (const Message& message : call.messages) {
+    if (only && only != &message) continue;
+    total += message.job->payload.size();
+    done += std::min<uint64_t>(message.job->moved, message.job->payload.size());
+  }
+  return {done, total};
+}
+
+std::vector<Mark> Engine::DoneMarks(const Call& call) {
+  Lock lock(mutex_);
+  std::vector<Mark> marks;
+  AppendDoneMarks(call.messages, marks);
+  return marks;
+}
+
+Failure Engine::Check(std::span<const JaxXhost_Channel> channels, const std::string& tag) {
+  Lock lock(mutex_);
+  for (const JaxXhost_Channel& channel : channels) {
+    auto peer = peers_.find(channel.peer);
+    if (peer == peers_.end()) continue;
+    XHOST_TRY(peer->second.Check(channel.send ? Direction::kSend : Direction::kReceive, tag));
+  }
+  return {};
+}
+
+size_t Engine::Collect(JaxXhost_Report* reports, size_t capacity) {
+  Lock lock(mutex_);
+  return ledger_.TakeReports(reports, capacity);
+}
+
+Failure Engine::SendNote(int rank, std::string_view note) {
+  Lock lock(mutex_);
+  if (closing_) return Closed();
+  Driving driving(*this);
+  Contact(rank).Send(FrameKind::kNote, 0, note);
+  Flush();
+  return {};
+}
+
+std::string Engine::Stats() {
+  Lock lock(mutex_);
+  std::string transports;
+  for (const auto& [rank, peer] : peers_) {
+    if (!peer.transport_name()) continue;
+    transports += Cat(transports.empty() ? "" : ",", '"', rank, "\":", Json(peer.transport_name()));
+  }
+  return Cat('{', ledger_.Stats(), ",\"transports\":{", transports,
+             "},\"listen_address\":", listen_address_.empty() ? "null" : Json(listen_address_),
+             '}');
+}
+
+}  // namespace xhost

@@ -1,0 +1,135 @@
+// A session: matching, agreement, deadlines and completion, for all peers of one job or link.
+//
+// One lock guards everything. Whoever holds it may drive the I/O: a caller that waits anyway, or
+// else the engine's own thread. Other threads (connector, stripes, CUDA) never take the lock; they
+// post to the inbox. So the only lock order is: engine, then a payload's gate or a leaf mutex.
+#pragma once
+
+#include <condition_variable>
+#include <map>
+
+#include "base/inbox.h"
+#include "base/thread.h"
+#include "connect/connector.h"
+#include "engine/peer.h"
+#include "transport/local.h"
+
+namespace xhost {
+
+class Engine final : Connector::Events, TransportEvents {
+ public:
+  using DeviceFactory = std::function<std::unique_ptr<DeviceTransport>(TransportEvents&)>;
+
+  static Result<std::shared_ptr<Engine>> Create(Options options, DeviceFactory make_device);
+  ~Engine();
+  bool Drain(Duration limit);
+  void Close();
+
+  Failure Submit(const std::shared_ptr<Call>& call);
+  // Meets one of the call's `unmet` dependencies, or fails the call. It never blocks.
+  void DependencyDone(std::shared_ptr<Call> call, Failure failure);
+  // Whether the stage was reached in time. If so, `error` is the call's.
+  bool Await(Call& call, const Message* only, JaxXhost_Stage stage, Duration limit, Failure& error);
+  bool Cancel(Call& call);
+  std::pair<uint64_t, uint64_t> Progress(const Call& call, const Message* only);
+
+  // Where the call's CUDA destinations are complete. Only once it has reached Received.
+  std::vector<Mark> DoneMarks(const Call& call);
+
+  Failure Check(std::span<const JaxXhost_Channel> channels, const std::string& tag);
+  size_t Collect(JaxXhost_Report* reports, size_t capacity);
+  Failure SendNote(int peer, std::string_view note);
+  std::string Stats();
+
+  const Options& options() const { return options_; }
+  Notices& notices() { return notices_; }
+  bool troubled() const { return services_.troubled; }
+
+ private:
+  using Lock = std::unique_lock<PoliteMutex>;
+  class Driving;
+
+  Engine(Options options, DeviceFactory make_device, Waker waker, Fd epoll);
+
+  // engine.cc: calls.
+  Peer& PeerOf(int rank);
+  Peer& Contact(int rank);
+  void TakeSnapshots(Call& call);
+  void Fail(Message& message, Error error);
+  void Examine(Message& message);
+  void Settle();
+  void Abandon(Call& call);
+  void AdvanceLocal(Call& call);
+  void CheckDeadlines(Time now);
+
+  // engine_life.cc: closing.
+  void CancelPending(bool all);
+  bool AllReleased() const;
+
+  // engine_events.cc: what other threads report.
+  void Connected(int peer, std::unique_ptr<Stream> stream, int stripes) override;
+  void LaneConnected(int peer, Direction, int index, std::unique_ptr<Stream>) override;
+  void Unreachable(int peer, std::string why, bool final) override;
+  void Log(JaxXhost_NoticeKind level, std::string text) override;
+  void JobChanged(uint64_t ticket, Failure failure) override;
+  void SendToPeer(int peer, std::string bytes) override;
+
+  // engine_loop.cc: who drives, and when.
+  bool Poll(bool look_at_sockets = false);
+  void Flush();
+  bool HasWorkNow() const;
+  bool Wait(Lock& lock, Time deadline, Time spin_from, const std::function<bool()>& done);
+  void Run();
+  void Park();
+  void Sleep(Lock& lock);
+  void Rouse();
+
+  const Options options_;
+  const DeviceFactory make_device_;
+  Notices notices_;
+  Inbox inbox_;
+  Fd epoll_;
+  std::string listen_address_;
+
+  PoliteMutex mutex_;
+  std::condition_variable_any changed_;
+  int sleepers_ = 0;
+  Ledger ledger_;
+  std::map<int, Peer> peers_;
+  std::vector<Peer*> connected_;
+  LocalCopier local_;
+  std::optional<Stripes> stripes_;
+  std::unique_ptr<DeviceTransport> device_;
+  std::unique_ptr<Connector> connector_;
+  Services services_;
+  bool any_socket_carries_data_ = false;
+  bool closing_ = false;
+  bool closed_ = false;
+  bool thread_sleeps_ = false;
+  Time next_deadline_ = Time::max();
+  Time next_socket_look_{};
+  Time last_progress_{};
+
+  // The engine's thread keeps out of the way while a caller drives, and until the lease ends.
+  std::atomic<int> drivers_{0};
+  std::atomic<Time> lease_{};
+  std::mutex park_mutex_;
+  std::condition_variable unparked_;
+  std::mutex close_mutex_;  // Taken before mutex_.
+  std::thread thread_;
+};
+
+// A caller's turn at driving the I/O. The caller holds the engine's lock.
+class Engine::Driving {
+ public:
+  explicit Driving(Engine& engine) : engine_(engine) { ++engine_.drivers_; }
+  ~Driving();
+  // The caller is about to sleep, so the engine's thread should take over at once.
+  void Resign() { resigned_ = true; }
+
+ private:
+  Engine& engine_;
+  bool resigned_ = false;
+};
+
+}  // namespace xhost

@@ -1,0 +1,138 @@
+// Starting and closing a session.
+#include <sys/epoll.h>
+
+#include "engine/engine.h"
+
+namespace xhost {
+namespace {
+
+// How long closing tries to deliver its last words to peers that are slow, or not yet connected.
+constexpr Duration kLinger = 2s;
+
+Error Closing() {
+  return {JaxXhost_Cancelled, "the process exited, called shutdown() or closed the link"};
+}
+
+}  // namespace
+
+Engine::Engine(Options options, DeviceFactory make_device, Waker waker, Fd epoll)
+    : options_(std::move(options)),
+      make_device_(std::move(make_device)),
+      notices_(options_.reports),
+      inbox_(std::move(waker)),
+      epoll_(std::move(epoll)),
+      ledger_(options_),
+      stripes_(std::in_place, static_cast<TransportEvents&>(*this), options_.stripes),
+      services_{options_,
+                ledger_,
+                notices_,
+                *stripes_,
+                [this]() -> DeviceTransport& {
+                  if (!device_) device_ = make_device_(*this);
+                  return *device_;
+                },
+                [this](int peer, int count) { connector_->WantLanes(peer, count); }} {}
+
+Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory make_device) {
+  if (!options.interface.empty()) {  // A wrong setting is an error even where it is not needed.
+    if (auto chosen = ChooseInterface(options.interface, ""); !chosen) return chosen.error();
+  }
+  XHOST_ASSIGN(waker, Waker::Create());
+  Fd epoll = Fd::Open([] { return epoll_create1(EPOLL_CLOEXEC); });
+  if (!epoll) return SystemError("epoll_create1");
+  std::shared_ptr<Engine> engine(
+      new Engine(std::move(options), std::move(make_device), std::move(waker), std::move(epoll)));
+  if (engine->options_.size > 1) {
+    XHOST_ASSIGN(listeners, Listeners::Open(engine->options_));
+    XHOST_ASSIGN(connector_waker, Waker::Create());
+    engine->listen_address_ = listeners.card.address.ToString();
+    engine->Log(JaxXhost_NoticeDebug,
+                Cat("listening on ", engine->listen_address_, " (", listeners.interface, ")"));
+    engine->connector_ = std::make_unique<Connector>(engine->options_, std::move(listeners),
+                                                     std::move(connector_waker),
+                                                     static_cast<Connector::Events&>(*engine));
+  }
+  engine->thread_ = StartThread("xhost-engine", [self = engine.get()] { self->Run(); });
+  return engine;
+}
+
+Engine::~Engine() { Close(); }
+
+void Engine::CancelPending(bool all) {
+  closing_ = true;
+  Driving driving(*this);
+  Poll(true);
+  for (const auto& [key, call] : ledger_.calls()) {
+    for (Message& message : call->messages) {
+      bool unmatched =
+          message.direction() == Direction::kReceive && message.state < Message::kMoving;
+      if (!message.orphan && (all || unmatched || message.job->connect_only))
+        Fail(message, Closing());
+    }
+  }
+  Settle();
+}
+
+bool Engine::AllReleased() const {
+  return closed_ || std::ranges::all_of(ledger_.calls(),
+                                        [](const auto& call) { return call.first->released; });
+}
+
+bool Engine::Drain(Duration limit) {
+  Lock lock(mutex_);
+  if (!closing_) CancelPending(false);
+  return Wait(lock, Clock::now() + limit, {}, [this] { return AllReleased(); });
+}
+
+void Engine::Close() {
+  std::lock_guard only_one(close_mutex_);
+  Lock lock(mutex_);
+  if (closed_) return;
+  CancelPending(true);
+  {
+    // What it waits for here raises no event, so it looks again and again.
+    Driving driving(*this);
+    auto drive_until = [&](Time deadline, const auto& done) {
+      while (!done() && Clock::now() < deadline) {
+        Duration pause = Poll(true) ? 0us : Clock::now() < last_progress_ + 100ms ? 200us : 10ms;
+        lock.unlock();
+        std::this_thread::sleep_for(pause);
+        lock.lock();
+      }
+    };
+    drive_until(Time::max(), [this] { return AllReleased(); });
+
+    Time linger = Clock::now() + kLinger;
+    drive_until(linger, [this] {
+      return std::ranges::all_of(peers_, [](const auto& entry) {
+        const Peer& peer = entry.second;
+        return peer.connected() || peer.lost() || !peer.has_last_words();
+      });
+    });
+    for (Peer* peer : connected_) peer->SayGoodbye();
+    Flush();
+    drive_until(linger, [this] {
+      return std::ranges::all_of(connected_, [](const Peer* peer) {
+        return !peer->connection().has_output() && peer->connection().stream()->Delivered();
+      });
+    });
+    for (auto& [rank, peer] : peers_) peer.Lose(Closing());
+    connected_.clear();
+    Settle();
+    closed_ = true;
+    driving.Resign();
+  }
+  changed_.notify_all();
+  std::unique_ptr<DeviceTransport> device = std::move(device_);
+  lock.unlock();
+
+  // Nobody polls any more, so what these threads still post is never run.
+  if (thread_.joinable()) thread_.join();
+  connector_.reset();
+  device.reset();
+  stripes_.reset();
+  inbox_.Clear();
+  notices_.Close();
+}
+
+}  // namespace xhost

@@ -1,0 +1,160 @@
+// Who drives the I/O, and when.
+//
+// A thread hop costs more than a small transfer does, so a waiting caller drives the I/O itself.
+// When it leaves it keeps a short lease, in case it comes straight back. The engine's thread takes
+// over when the lease ends, or at once if there is work, and sleeps in poll() when there is none.
+#include <poll.h>
+#include <sys/epoll.h>
+
+#include "engine/engine.h"
+
+namespace xhost {
+namespace {
+
+// Longer spares the engine's thread wake-ups; shorter starts background work sooner.
+constexpr Duration kLease = 400us;
+// How long after the last progress each keeps looking, yielding its core between looks. Longer
+// hides the cost of waking up from more transfers; shorter wastes less processor time.
+constexpr Duration kCallerSpin = 2ms;
+constexpr Duration kThreadSpin = 100us;
+// With only rings to read, the sockets matter just for a peer's death.
+constexpr Duration kSocketInterval = 200us;
+
+}  // namespace
+
+bool Engine::Poll(bool look_at_sockets) {
+  if (closed_) return false;
+  Time now = Clock::now();
+  if (look_at_sockets || any_socket_carries_data_ || now >= next_socket_look_) {
+    next_socket_look_ = now + kSocketInterval;
+    epoll_event events[64];
+    int count;
+    do {
+      count = epoll_wait(epoll_.get(), events, std::size(events), 0);
+      for (int i = 0; i < count; ++i) {
+        Stream* stream = static_cast<Peer*>(events[i].data.ptr)->connection().stream();
+        if (stream) stream->OnEvents(events[i].events);
+      }
+    } while (count == std::ssize(events));
+  }
+
+  bool progress = inbox_.RunAll();
+  for (Peer* peer : connected_) progress |= peer->connected() && peer->Pump(now);
+  if (progress) std::erase_if(connected_, [](Peer* peer) { return !peer->connected(); });
+  if (local_.busy()) {
+    progress = true;
+    std::shared_ptr<Job> job = local_.Poll();
+    if (Message* message = job ? ledger_.Find(job->ticket) : nullptr) ledger_.End(*message);
+  }
+  if (now >= next_deadline_) CheckDeadlines(now);
+  Settle();
+  if (progress) last_progress_ = Clock::now();
+  return progress;
+}
+
+void Engine::Flush() {
+  Time now = Clock::now();
+  for (Peer* peer : connected_) peer->Flush(now);
+}
+
+bool Engine::HasWorkNow() const {
+  return local_.busy() || std::ranges::any_of(connected_, [](const Peer* peer) {
+           return peer->connection().has_output() || peer->connection().mid_frame();
+         });
+}
+
+Engine::Driving::~Driving() {
+  bool hand_over = resigned_ || engine_.sleepers_ || engine_.HasWorkNow();
+  engine_.lease_ = hand_over ? Time{} : Clock::now() + kLease;
+  --engine_.drivers_;
+  // A sleeping thread knows of neither new deadlines nor new reports.
+  if (hand_over || engine_.thread_sleeps_) engine_.Rouse();
+}
+
+void Engine::Rouse() {
+  if (std::exchange(thread_sleeps_, false)) inbox_.Post([] {});
+  std::lock_guard lock(park_mutex_);
+  unparked_.notify_one();
+}
+
+bool Engine::Wait(Lock& lock, Time deadline, Time spin_from, const std::function<bool()>& done) {
+  while (!done()) {
+    Time now = Clock::now();
+    if (now >= deadline) return false;
+    auto worth_spinning = [&] { return now < std::max(spin_from, last_progress_) + kCallerSpin; };
+    if (worth_spinning()) {
+      Driving driving(*this);
+      for (; !done() && now < deadline; now = Clock::now()) {
+        bool progress = Poll();
+        if (done()) break;
+        if (!worth_spinning()) {
+          driving.Resign();
+          break;
+        }
+        mutex_.LetOthersIn(!progress);
+      }
+    } else {
+      if (lease_.exchange(Time{}) != Time{}) Rouse();
+      ++sleepers_;
+      changed_.wait_until(lock, std::min(deadline, now + 1h));
+      --sleepers_;
+    }
+  }
+  return true;
+}
+
+void Engine::Park() {
+  std::unique_lock lock(park_mutex_);
+  for (;;) {
+    Time now = Clock::now();
+    Time until = drivers_ ? now + kLease : lease_.load();
+    if (until <= now) return;
+    unparked_.wait_until(lock, until);
+  }
+}
+
+void Engine::Sleep(Lock& lock) {
+  bool idle = std::ranges::all_of(connected_, [](const Peer* peer) {
+    return peer->connection().stream()->PrepareToSleep(peer->connection().has_output());
+  });
+  if (idle) {
+    // Polling the epoll descriptor takes no event from it; only Poll does, under the lock.
+    pollfd watched[] = {{epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}};
+    int timeout = next_deadline_ == Time::max() ? -1 : MillisecondsUntil(next_deadline_);
+    thread_sleeps_ = true;
+    lock.unlock();
+    poll(watched, std::size(watched), timeout);
+    lock.lock();
+    thread_sleeps_ = false;
+    next_socket_look_ = {};
+  }
+  for (Peer* peer : connected_) {
+    if (peer->connected()) peer->connection().stream()->Awake();
+  }
+}
+
+void Engine::Run() {
+  Lock lock(mutex_);
+  while (!closed_) {
+    if (drivers_ || lease_.load() > Clock::now()) {
+      lock.unlock();
+      Park();
+      lock.lock();
+      continue;
+    }
+    bool progress = true;
+    try {
+      progress = Poll();
+    } catch (const std::exception& exception) {  // Out of memory, most likely.
+      for (auto& [rank, peer] : peers_) peer.Lose({JaxXhost_System, exception.what()});
+    }
+    if (ledger_.has_reports()) notices_.Post({JaxXhost_NoticeReports, -1, {}});
+    if (progress || Clock::now() < last_progress_ + kThreadSpin) {
+      mutex_.LetOthersIn(!progress);
+    } else {
+      Sleep(lock);
+    }
+  }
+}
+
+}  // namespace xhost

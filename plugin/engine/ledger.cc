@@ -1,0 +1,109 @@
+#include "engine/ledger.h"
+
+namespace xhost {
+
+void Ledger::Open(const std::shared_ptr<Call>& call, Time now) {
+  call->started = now;
+  bool connect_only = false;
+  for (Message& message : call->messages) {
+    message.call = call.get();
+    message.since = now;
+    message.job->id = message.job->ticket = ++last_ticket_;
+    messages_.emplace(last_ticket_, &message);
+    connect_only |= message.job->connect_only;
+  }
+  transfers_ += !call->refusal && !connect_only && !call->messages.empty();
+  calls_.emplace(call.get(), call);
+  Touch(*call);
+}
+
+Message* Ledger::Find(uint64_t ticket) const {
+  auto found = messages_.find(ticket);
+  return found == messages_.end() ? nullptr : found->second;
+}
+
+bool Ledger::Awaits(int peer, const Message& except) const {
+  return std::ranges::any_of(messages_, [&](const auto& entry) {
+    return entry.second != &except && entry.second->peer() == peer && entry.second->pending();
+  });
+}
+
+Error Ledger::Stamp(Error error, int peer) {
+  error.peer = peer;
+  if (error.cause == 0) error.cause = ++last_cause_;
+  return error;
+}
+
+void Ledger::End(Message& message, Failure error) {
+  constexpr size_t kRecorded = 64;
+  Job& job = *message.job;
+  Call& call = *message.call;
+  Touch(call);
+  if (error && !message.error) message.error = std::move(error);
+  if (message.error && !call.error && !message.orphan) call.error = message.error;
+
+  if (message.terms.cuda && message.transport && job.stage != Job::kFinished) {
+    if (message.state != Message::kStopping) message.transport->Abort(message.job, *message.error);
+    message.state = Message::kStopping;
+    return;
+  }
+  job.payload.Close();
+  job.source.Close();
+  job.after.clear();
+  job.done.clear();
+  message.state = Message::kEnded;
+  messages_.erase(job.ticket);
+
+  if (job.connect_only) return;
+  if (!message.error && job.direction == Direction::kSend) bytes_sent_ += job.moved;
+  if (!message.error && job.direction == Direction::kReceive) bytes_received_ += job.moved;
+  if (recent_.size() == kRecorded) recent_.pop_front();
+  recent_.push_back({job.peer, job.direction, job.tag, job.payload.size(), job.moved,
+                     Clock::now() - call.started,
+                     message.error    ? message.error->message
+                     : call.refusal   ? "refused"
+                     : message.orphan ? "discarded"
+                                      : "ok"});
+}
+
+void Ledger::Orphan(Message& message) {
+  message.job->payload.Close();
+  message.orphan = true;
+  Touch(*message.call);
+}
+
+void Ledger::Touch(Call& call) {
+  if (!std::exchange(call.dirty, true)) changed_.push_back(&call);
+}
+
+Call* Ledger::TakeChanged() {
+  if (changed_.empty()) return nullptr;
+  Call* call = changed_.back();
+  changed_.pop_back();
+  return call;  // It stays dirty until Settle, so that it cannot be queued twice.
+}
+
+void Ledger::Settle(Call& call) {
+  call.dirty = false;
+  bool release = !call.released && call.Reached(JaxXhost_Released);
+  bool fail = call.error && !call.failure_reported && call.Reached(JaxXhost_Ended);
+  call.failure_reported |= fail;
+  if (release) {
+    call.released = true;
+    call.holds.reset();
+  }
+  if ((release || fail) && call.user_id && options_.reports) {
+    reports_.push_back({call.user_id, call.error.has_value(), call.released});
+  }
+  auto ended = [](const Message& message) { return message.state == Message::kEnded; };
+  if (std::ranges::all_of(call.messages, ended)) calls_.erase(&call);
+}
+
+size_t Ledger::TakeReports(JaxXhost_Report* out, size_t capacity) {
+  size_t count = std::min(capacity, reports_.size());
+  std::copy_n(reports_.begin(), count, out);
+  reports_.erase(reports_.begin(), reports_.begin() + count);
+  return count;
+}
+
+}  // namespace xhost

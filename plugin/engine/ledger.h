@@ -1,0 +1,71 @@
+// The calls that are under way. Every message ends here, exactly once.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <unordered_map>
+
+#include "engine/call.h"
+#include "engine/options.h"
+
+namespace xhost {
+
+// Guarded by the engine's lock.
+class Ledger {
+ public:
+  explicit Ledger(const Options& options) : options_(options) {}
+
+  void Open(const std::shared_ptr<Call>& call, Time now);
+  Message* Find(uint64_t ticket) const;
+  const std::unordered_map<Call*, std::shared_ptr<Call>>& calls() const { return calls_; }
+  // Whether anything but `except` is waiting for this peer.
+  bool Awaits(int peer, const Message& except) const;
+  // Gives an error its cause, unless it has one.
+  Error Stamp(Error error, int peer);
+
+  // The message must have left its channel's queues. If a GPU stream may still touch its memory,
+  // it only begins to stop; call End again when its job has finished.
+  void End(Message& message, Failure error = {});
+  void Orphan(Message& message);
+  void Touch(Call& call);
+
+  // A call that has changed since it was last taken, or null.
+  Call* TakeChanged();
+  // Reports what is new about the call, and forgets it if nothing of it is left.
+  void Settle(Call& call);
+  bool has_reports() const { return !reports_.empty(); }
+  size_t TakeReports(JaxXhost_Report* out, size_t capacity);
+
+  // For people: "receive from process 1 with tag 'x': waiting for the peer's call, 0 of 8 bytes".
+  std::string Describe(const Message& message) const;
+  std::string DescribeOthers(const Message& except) const;
+  // JSON members: the counters, and the pending and recent transfers.
+  std::string Stats() const;
+
+ private:
+  struct Record {
+    int peer;
+    Direction direction;
+    std::string tag;
+    uint64_t bytes, moved;
+    Duration took;
+    std::string outcome;
+  };
+  static std::string ToJson(const Record& record);
+  std::vector<const Message*> Pending() const;
+
+  const Options& options_;
+  std::unordered_map<Call*, std::shared_ptr<Call>> calls_;
+  std::unordered_map<uint64_t, Message*> messages_;
+  std::vector<Call*> changed_;
+  std::deque<JaxXhost_Report> reports_;
+  uint64_t last_ticket_ = 0;
+  uint64_t last_cause_ = 0;
+
+  uint64_t transfers_ = 0;
+  uint64_t bytes_sent_ = 0;
+  uint64_t bytes_received_ = 0;
+  std::deque<Record> recent_;
+};
+
+}  // namespace xhost

@@ -1,0 +1,78 @@
+// The ledger's account of itself, for timeouts and for statistics.
+#include "engine/ledger.h"
+
+namespace xhost {
+namespace {
+
+const char* Phase(const Message& message) {
+  if (message.job->connect_only) return "connecting";
+  if (message.call->unmet) return "waiting for its buffers to be ready";
+  if (!message.admitted) return "waiting for room behind 1,024 unfinished sends";
+  if (message.state == Message::kStopping) return "stopping";
+  if (message.state == Message::kDisputed) return "comparing descriptions";
+  if (message.state == Message::kMoving) {
+    bool all = message.direction() == Direction::kSend &&
+               message.job->moved == message.job->payload.size();
+    return all ? "waiting for the peer's acknowledgement" : "moving bytes";
+  }
+  return message.direction() == Direction::kLocal ? "waiting for the call's receives"
+                                                  : "waiting for the peer's call";
+}
+
+}  // namespace
+
+std::vector<const Message*> Ledger::Pending() const {
+  std::vector<const Message*> pending;
+  for (const auto& [ticket, message] : messages_) {
+    if (message->pending()) pending.push_back(message);
+  }
+  std::ranges::sort(pending, {}, [](const Message* message) { return message->job->ticket; });
+  return pending;
+}
+
+std::string Ledger::Describe(const Message& message) const {
+  Direction direction = message.direction();
+  std::string what = direction == Direction::kLocal
+                         ? "local copy"
+                         : (direction == Direction::kSend ? "send to " : "receive from ") +
+                               options_.PeerName(message.peer());
+  return Cat(what, message.tag().empty() ? " with no tag" : WithTag(message.tag()), " (",
+             Phase(message), "; ", message.job->moved.load(), " of ", message.job->payload.size(),
+             " bytes moved)");
+}
+
+std::string Ledger::DescribeOthers(const Message& except) const {
+  constexpr size_t kListed = 8;
+  std::string text;
+  size_t count = 0;
+  for (const auto& [ticket, message] : messages_) {
+    if (message == &except || !message->pending()) continue;
+    if (++count > kListed) return text + ", and more: see stats()";
+    text += (text.empty() ? "" : ", ") + Describe(*message);
+  }
+  return text.empty() ? "none" : text;
+}
+
+std::string Ledger::ToJson(const Record& record) {
+  constexpr const char* kDirections[] = {"send", "receive", "local"};
+  return Cat("{\"peer\":", record.peer, ",\"direction\":\"",
+             kDirections[static_cast<int>(record.direction)],
+             "\",\"tag\":", record.tag.empty() ? "null" : Json(record.tag),
+             ",\"bytes\":", record.bytes, ",\"moved\":", record.moved,
+             ",\"seconds\":", ToSeconds(record.took), ",\"outcome\":", Json(record.outcome), "}");
+}
+
+std::string Ledger::Stats() const {
+  std::string pending, recent;
+  for (const Message* m : Pending()) {
+    pending += (pending.empty() ? "" : ",") +
+               ToJson({m->peer(), m->direction(), m->tag(), m->job->payload.size(), m->job->moved,
+                       Clock::now() - m->call->started, Phase(*m)});
+  }
+  for (const Record& record : recent_) recent += (recent.empty() ? "" : ",") + ToJson(record);
+  return Cat("\"transfers\":", transfers_, ",\"bytes_sent\":", bytes_sent_,
+             ",\"bytes_received\":", bytes_received_, ",\"pending\":[", pending, "],\"recent\":[",
+             recent, "]");
+}
+
+}  // namespace xhost

@@ -1,0 +1,197 @@
+#include "engine/peer.h"
+
+namespace xhost {
+
+void Peer::Attach(std::unique_ptr<Stream> stream, int stripes) {
+  host_transport_ = stream->traits().name;
+  if (!stream->traits().polled) lanes_to_ask_for_ = std::min(stripes, services_.options.stripes);
+  connection_.Attach(std::move(stream));
+  for (Message* message : MessageQueue(connecting_)) Examine(*message);
+}
+
+void Peer::Lose(Error error) {
+  if (lost_) return;
+  lost_ = MakeError(std::move(error));
+  connection_.Detach();
+  services_.stripes.DropPeer(rank_);
+  sender_.FailAll(*lost_);
+  receiver_.FailAll(*lost_);
+  for (Message* message : std::exchange(connecting_, {})) End(*message, lost_);
+  if (uses_device_) services_.device().DropPeer(rank_, *lost_);
+  services_.notices.Post({JaxXhost_NoticePeerLost, rank_, lost_->message});
+}
+
+void Peer::SayGoodbye() {
+  sender_.SendLastWords();
+  Send(FrameKind::kGoodbye, 0);
+}
+
+void Peer::Post(Message& message) {
+  refused_ |= message.call->refusal.has_value();
+  if (message.job->connect_only) {
+    // A peer that has come and gone was connected, which is all that such a call asks.
+    if (lost_) return End(message, said_goodbye_ ? Failure() : lost_);
+    connecting_.push_back(&message);
+    if (message.terms.cuda && message.job->payload.size()) Launch(message);
+    Examine(message);
+  } else if (lost_) {
+    End(message, Check(message.direction(), message.tag()));
+  } else if (message.direction() == Direction::kSend) {
+    sender_.Post(message);
+  } else {
+    receiver_.Post(message);
+  }
+}
+
+void Peer::Examine(Message& message) {
+  if (!message.job->connect_only) {
+    message.direction() == Direction::kSend ? sender_.Examine(message) : receiver_.Examine(message);
+  } else if (connected() && (!message.transport || message.job->Passed(Job::kFinished))) {
+    connecting_.remove(&message);
+    End(message);
+  }
+}
+
+void Peer::Fail(Message& message, Error error) {
+  error = MakeError(std::move(error));
+  if (message.job->connect_only) {
+    connecting_.remove(&message);
+    End(message, error);
+  } else if (message.direction() == Direction::kSend) {
+    sender_.Fail(message, error);
+  } else {
+    receiver_.Fail(message, error);
+  }
+}
+
+Failure Peer::Check(Direction direction, const std::string& tag) const {
+  Failure failure = direction == Direction::kSend ? sender_.Check(tag) : receiver_.Check(tag);
+  return failure ? failure : lost_;
+}
+
+Time Peer::LastProgress(const Message& message) const {
+  if (message.job->connect_only) return message.since;
+  return std::max(message.since, message.direction() == Direction::kSend
+                                     ? sender_.LastProgress(message, traffic_->out.last())
+                                     : receiver_.LastProgress(message, traffic_->in.last()));
+}
+
+bool Peer::Pump(Time now) {
+  Result<bool> read = connection_.Read(now);
+  if (read) return connection_.Write(now) || *read;
+  Lose({JaxXhost_PeerFailed,
+        said_goodbye_ ? name() + " has closed: it exited, called shutdown() or closed the link"
+                      : Cat("lost ", name(), ", which has probably died: ", read.error().message)});
+  return true;
+}
+
+void Peer::Send(FrameKind kind, uint64_t id, std::string_view body, uint64_t value) {
+  uses_device_ |= kind == FrameKind::kNccl;
+  if (!lost_) connection_.Send(kind, id, value, body);
+}
+
+void Peer::Launch(Message& message) {
+  Job& job = *message.job;
+  bool large = job.payload.size() >= kStripeFromBytes && job.payload.plain();
+  Transport* transport = &connection_;
+  if (message.terms.cuda) {
+    uses_device_ = true;
+    transport = &services_.device();
+  } else if (job.direction == Direction::kReceive) {
+    // The main connection finds receives by itself.
+    if (!large || services_.options.stripes == 0) return;
+    transport = &services_.stripes;
+  } else if (large && message.peer_takes_stripes && !job.payload.NeedsSpill(0)) {
+    if (lanes_to_ask_for_) services_.want_lanes(rank_, std::exchange(lanes_to_ask_for_, 0));
+    if (services_.stripes.CanSendTo(rank_)) transport = &services_.stripes;
+  }
+  message.transport = transport;
+  transport->Submit(message.job);
+}
+
+void Peer::End(Message& message, Failure error) {
+  if (message.transport == &services_.stripes && message.direction() == Direction::kReceive) {
+    services_.stripes.Forget(*message.job);
+  }
+  ledger().End(message, std::move(error));
+}
+
+Error Peer::MakeError(Error error) {
+  services_.troubled = true;
+  return ledger().Stamp(std::move(error), rank_);
+}
+
+// Null if it has ended here, which the sender may not have heard yet.
+Message* Peer::FindOffered(uint64_t id) {
+  Message* message = ledger().Find(id);
+  bool ours = message && message->peer() == rank_ && message->direction() == Direction::kReceive &&
+              (message->state == Message::kOffered || message->state == Message::kMoving);
+  return ours ? message : nullptr;
+}
+
+std::shared_ptr<Job> Peer::FindReceive(uint64_t id) {
+  Message* message = FindOffered(id);
+  return message && !message->terms.cuda && message->state == Message::kMoving ? message->job
+                                                                               : nullptr;
+}
+
+Failure Peer::OnConfirmed(uint64_t id, uint64_t bytes) {
+  Message* message = FindOffered(id);
+  if (!message) return {};
+  if (message->terms.cuda) {
+    message->job->confirmed = bytes;
+  } else {
+    XHOST_TRY(Confirm(*message->job, bytes));
+  }
+  receiver_.Examine(*message);
+  return {};
+}
+
+Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
+  BodyReader body(bytes);
+  switch (header.kind) {
+    case FrameKind::kOffer:
+      if (auto offer = Offer::Decode(header.id, bytes)) return sender_.OnOffer(std::move(*offer));
+      break;
+    case FrameKind::kStart: {
+      auto pages = body.Get<JaxXhost_Pages>();
+      if (!body.ok()) break;
+      if (Message* message = FindOffered(header.id)) return receiver_.OnStart(*message, pages);
+      if (header.value) return ProtocolError("it launched a send that nothing receives");
+      return {};
+    }
+    case FrameKind::kDone:
+      return sender_.OnDone(header.id);
+    case FrameKind::kDisagree: {
+      auto terms = body.Get<Terms>();
+      std::string_view description = body.Text(kMaxDescriptionBytes);
+      if (!body.ok()) break;
+      if (Message* message = FindOffered(header.id))
+        receiver_.OnDisagree(*message, terms, description);
+      return {};
+    }
+    case FrameKind::kSendFailed:
+    case FrameKind::kReceiveFailed: {
+      auto complaint = Complaint::Decode(bytes);
+      if (!complaint) break;
+      header.kind == FrameKind::kSendFailed ? receiver_.OnSendFailed(header.id, *complaint)
+                                            : sender_.OnReceiveFailed(header.id, *complaint);
+      return {};
+    }
+    case FrameKind::kNote:
+      if (services_.notices.Post({JaxXhost_NoticeNote, rank_, std::string(bytes)})) return {};
+      return ProtocolError("too many unread notes");
+    case FrameKind::kNccl:
+      if (services_.options.cuda_ordinals.empty()) return {};  // Its transfer will not agree.
+      uses_device_ = true;
+      return services_.device().OnPeerBytes(rank_, bytes);
+    case FrameKind::kGoodbye:
+      said_goodbye_ = true;
+      return Error{JaxXhost_PeerFailed, "goodbye"};
+    default:
+      break;
+  }
+  return ProtocolError(Cat("a malformed frame of kind ", static_cast<uint32_t>(header.kind)));
+}
+
+}  // namespace xhost

@@ -1,0 +1,86 @@
+// Everything about one other process: its connection, and the channels in both directions.
+#pragma once
+
+#include "engine/notices.h"
+#include "engine/receiver.h"
+#include "engine/sender.h"
+#include "transport/stripes.h"
+
+namespace xhost {
+
+// What all peers of a session share.
+struct Services {
+  const Options& options;
+  Ledger& ledger;
+  Notices& notices;
+  Stripes& stripes;
+  std::function<DeviceTransport&()> device;  // Starts it at first use.
+  std::function<void(int peer, int count)> want_lanes;
+  std::atomic<bool> troubled{false};
+};
+
+// Guarded by the engine's lock.
+class Peer final : Route, Connection::Handler {
+ public:
+  Peer(Services& services, int rank) : services_(services), rank_(rank) {}
+
+  void Attach(std::unique_ptr<Stream> stream, int stripes);
+  // Closes the connection and fails all that is pending, and all that comes later.
+  void Lose(Error error);
+  void SayGoodbye();
+
+  void Post(Message& message);
+  void Examine(Message& message);
+  void Fail(Message& message, Error error);
+  Failure Check(Direction direction, const std::string& tag) const;
+  Time LastProgress(const Message& message) const;
+
+  // Moves some bytes each way, and says whether it did.
+  bool Pump(Time now);
+  void Flush(Time now) {
+    if (connected()) connection_.Write(now);
+  }
+  void Send(FrameKind kind, uint64_t id, std::string_view body = {}, uint64_t value = 0) override;
+
+  std::string name() const override { return services_.options.PeerName(rank_); }
+  int rank() const { return rank_; }
+  const Connection& connection() const { return connection_; }
+  const std::shared_ptr<Traffic>& traffic() const { return traffic_; }
+  const char* transport_name() const { return uses_device_ ? "nccl" : host_transport_; }
+  bool connected() const { return connection_.stream(); }
+  bool lost() const { return lost_.has_value(); }
+  bool has_last_words() const { return refused_; }
+  size_t unfinished_receives() const { return receiver_.unfinished(); }
+
+  std::string obstacle;  // Why it is not connected yet.
+
+ private:
+  void Launch(Message& message) override;
+  void End(Message& message, Failure error = {}) override;
+  Ledger& ledger() override { return services_.ledger; }
+  std::string own_name() const override {
+    return services_.options.PeerName(services_.options.rank);
+  }
+  Error MakeError(Error error) override;
+
+  Failure OnFrame(const FrameHeader& header, std::string_view body) override;
+  Failure OnConfirmed(uint64_t id, uint64_t bytes) override;
+  std::shared_ptr<Job> FindReceive(uint64_t id) override;
+  Message* FindOffered(uint64_t id);
+
+  Services& services_;
+  const int rank_;
+  std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
+  Connection connection_{*this, traffic_};
+  Sender sender_{*this};
+  Receiver receiver_{*this};
+  MessageQueue connecting_;  // Those that only connect.
+  Failure lost_;
+  const char* host_transport_ = nullptr;
+  bool uses_device_ = false;
+  bool refused_ = false;
+  bool said_goodbye_ = false;
+  int lanes_to_ask_for_ = 0;
+};
+
+}  // namespace xhost

@@ -1,0 +1,170 @@
+#include "engine/receiver.h"
+
+#include <unordered_set>
+
+namespace xhost {
+
+void Receiver::Post(Message& message) {
+  auto entry = channels_.try_emplace(message.tag()).first;
+  if (entry->second.failure) return route_.End(message, Inherited(*entry->second.failure));
+  ++unfinished_;
+  entry->second.waiting.push_back(&message);
+  Advance(entry);
+}
+
+void Receiver::End(Message& message, Failure error) {
+  --unfinished_;
+  route_.End(message, std::move(error));
+}
+
+// Takes every step that the channel can take, and forgets the channel if it is then idle.
+void Receiver::Advance(Channels::iterator entry) {
+  Channel& channel = entry->second;
+  while (!channel.waiting.empty() &&
+         (channel.waiting.front()->call->unmet == 0 || channel.waiting.front()->orphan)) {
+    SendOffer(channel);
+  }
+  if (channel.waiting.empty() && std::exchange(channel.tell_sender, false)) {
+    Offer last{~uint64_t{0}, entry->first, Offer::kBroken, channel.failure->message, {}, {}};
+    route_.Send(FrameKind::kOffer, last.id, last.Encode());
+  }
+  if (!channel.failure && channel.offered.empty() && channel.waiting.empty())
+    channels_.erase(entry);
+}
+
+void Receiver::SendOffer(Channel& channel) {
+  Message& message = *channel.waiting.front();
+  const Call& call = *message.call;
+  Payload& payload = message.job->payload;
+  Offer offer{message.job->id, message.tag(), Offer::kReady, {}, {}, {}};
+  if (call.refusal) {
+    offer.kind = Offer::kRefused;
+    offer.reason = RefusalText(*call.refusal);
+    route_.Send(FrameKind::kOffer, offer.id, offer.Encode());
+    channel.waiting.pop_front();
+    return End(message);
+  }
+
+  if (!call.dst_ties.empty()) {
+    std::unordered_set<uint32_t> leaves, tied;
+    for (const Piece& piece : payload.pieces()) leaves.insert(piece.leaf);
+    for (const JaxXhost_Tie& tie : call.dst_ties) {
+      if (leaves.contains(tie.leaf) && tied.insert(tie.leaf).second) offer.ties.push_back(tie);
+    }
+    payload.DropLeaves(tied);
+  }
+  message.terms.size = payload.size();
+  message.terms.plain = payload.plain();
+  message.terms.pages = call.pages;
+  offer.terms = message.terms;
+  // Ready for the bytes before the sender can know of them.
+  if (payload.size() && (!call.cuda || message.launches_early())) route_.Launch(message);
+  route_.Send(FrameKind::kOffer, offer.id, offer.Encode());
+  message.state = Message::kOffered;
+  channel.offered.splice(channel.offered.end(), channel.waiting, channel.waiting.begin());
+}
+
+Failure Receiver::OnStart(Message& message, const JaxXhost_Pages& pages) {
+  if (message.state != Message::kOffered) return ProtocolError("it started a transfer twice");
+  // Tagged CUDA jobs are launched in the order of these frames, which is the sender's order.
+  if (message.job->payload.size() && !message.transport) route_.Launch(message);
+  message.state = Message::kMoving;
+  message.since = Clock::now();
+  route_.ledger().Touch(*message.call);
+  if (MergePages(message.call->pages, pages)) {
+    Examine(message);
+  } else {  // It agrees with our offer, but not with another sender.
+    Terms theirs = message.terms;
+    theirs.pages = pages;
+    message.terms.pages = message.call->pages;
+    OnDisagree(message, theirs, *message.description);
+  }
+  return {};
+}
+
+void Receiver::OnDisagree(Message& message, const Terms& terms, std::string_view description) {
+  std::string text = ExplainMismatch(message.tag(), {route_.name(), terms, description},
+                                     {route_.own_name(), message.terms, *message.description});
+  Fail(message, route_.MakeError({JaxXhost_Mismatch, text}));
+}
+
+void Receiver::Examine(Message& message) {
+  auto entry = channels_.find(message.tag());
+  const Job& job = *message.job;
+  if (message.state == Message::kMoving && job.confirmed == job.payload.size() &&
+      (!message.terms.cuda || !message.transport || job.Passed(Job::kFinished))) {
+    route_.Send(FrameKind::kDone, job.id);
+    entry->second.offered.erase(std::ranges::find(entry->second.offered, &message));
+    entry->second.advanced = Clock::now();
+    End(message);
+  }
+  Advance(entry);
+}
+
+// The sender may have launched a tagged CUDA job just now. Unless we take its bytes, they would go
+// to the next receive on that communicator.
+bool Receiver::MustDrain(const Message& message) {
+  return message.terms.cuda && !message.tag().empty() && message.state == Message::kOffered;
+}
+
+// With `drain`, such receives stay as orphans until the sender has answered or finished.
+void Receiver::FailFrom(Channel& channel, uint64_t first_id, const Error& error, bool drain) {
+  if (!channel.failure) channel.failure = error;
+  for (MessageQueue* queue : {&channel.offered, &channel.waiting}) {
+    MessageQueue failed;
+    auto first = std::ranges::find_if(*queue, [&](Message* m) { return m->job->id >= first_id; });
+    failed.splice(failed.end(), *queue, first, queue->end());
+    for (Message* message : failed) {
+      if (!drain || !MustDrain(*message)) {
+        End(*message, error);
+        continue;
+      }
+      if (!message->orphan && !message->call->error) message->call->error = error;
+      route_.ledger().Orphan(*message);
+      queue->push_back(message);
+    }
+  }
+}
+
+void Receiver::Fail(Message& message, const Error& error) {
+  auto entry = channels_.find(message.tag());
+  if (message.state == Message::kPosted) {
+    entry->second.tell_sender |= !entry->second.failure;
+  } else {
+    Complaint complaint = Route::Complain(message.tag(), error);
+    complaint.draining = MustDrain(message) && !complaint.mismatch;
+    route_.Send(FrameKind::kReceiveFailed, message.job->id, complaint.Encode());
+  }
+  FailFrom(entry->second, message.job->id, error, true);
+  Advance(entry);
+}
+
+void Receiver::OnSendFailed(uint64_t id, const Complaint& complaint) {
+  auto entry = channels_.try_emplace(complaint.tag).first;
+  FailFrom(entry->second, id, route_.Heard(complaint), false);
+  Advance(entry);
+}
+
+void Receiver::FailAll(const Error& error) {
+  for (auto& [tag, channel] : channels_) {
+    FailFrom(channel, 0, error, false);
+    channel.tell_sender = false;
+  }
+}
+
+Failure Receiver::Check(const std::string& tag) const {
+  auto entry = channels_.find(tag);
+  if (entry == channels_.end() || !entry->second.failure) return {};
+  return Inherited(*entry->second.failure);
+}
+
+Time Receiver::LastProgress(const Message& message, Time traffic) const {
+  const Channel& channel = channels_.at(message.tag());
+  if (channel.offered.empty() || channel.offered.front()->state != Message::kMoving) {
+    return channel.advanced;
+  }
+  const Message& head = *channel.offered.front();
+  return std::max(channel.advanced, head.terms.cuda ? head.job->pulse.last() : traffic);
+}
+
+}  // namespace xhost

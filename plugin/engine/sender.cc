@@ -1,0 +1,270 @@
+#include "engine/sender.h"
+
+#include <unordered_set>
+
+namespace xhost {
+
+void Sender::Post(Message& message) {
+  auto entry = channels_.try_emplace(message.tag()).first;
+  Channel& channel = entry->second;
+  if (channel.failure) {
+    if (channel.allowance == 0) return route_.End(message, Inherited(*channel.failure));
+    --channel.allowance;
+  }
+  channel.unmatched.push_back(&message);
+  message.admitted = channel.moving.size() + channel.unmatched.size() <= kMaxUnfinishedSends;
+  Advance(entry);
+}
+
+Failure Sender::OnOffer(Offer offer) {
+  if (++offers_ > kMaxUnmatchedReceives) return ProtocolError("too many unmatched receives");
+  auto entry = channels_.try_emplace(offer.tag).first;
+  entry->second.offers.push_back(std::move(offer));
+  Advance(entry);
+  return {};
+}
+
+// Takes every step that the channel can take, and forgets the channel if it is then idle.
+void Sender::Advance(Channels::iterator entry) {
+  Channel& channel = entry->second;
+  auto& [moving, unmatched, offers, failure, allowance, advanced] = channel;
+  while (!unmatched.empty() && !offers.empty() && unmatched.front()->call->unmet == 0)
+    Match(channel);
+
+  if (failure && allowance == 0 && unmatched.empty() && !offers.empty()) {
+    route_.Send(FrameKind::kSendFailed, offers.front().id,
+                Route::Complain(entry->first, *failure).Encode());
+    offers_ -= offers.size();
+    offers.clear();
+  }
+
+  if (!unmatched.empty() && !unmatched.back()->admitted) {
+    size_t place = moving.size();
+    for (auto m = unmatched.begin(); m != unmatched.end() && place++ < kMaxUnfinishedSends; ++m) {
+      if (!std::exchange((*m)->admitted, true)) route_.ledger().Touch(*(*m)->call);
+    }
+  }
+
+  // NCCL pairs by order alone, so nothing overtakes a send that cannot be launched yet. One with
+  // tied sources cannot: only the offer says whether they are wanted once or twice.
+  if (entry->first.empty() && !unmatched.empty() && unmatched.back()->terms.cuda) {
+    for (Message* message : unmatched) {
+      if (message->transport || !message->launches_early()) continue;
+      if (message->call->unmet || !message->call->src_ties.empty()) break;
+      route_.Launch(*message);
+    }
+  }
+  if (!failure && moving.empty() && unmatched.empty() && offers.empty()) channels_.erase(entry);
+}
+
+void Sender::Match(Channel& channel) {
+  Message& message = *channel.unmatched.front();
+  Offer offer = std::move(channel.offers.front());
+  channel.offers.pop_front();
+  --offers_;
+  channel.moving.splice(channel.moving.end(), channel.unmatched, channel.unmatched.begin());
+  message.job->id = offer.id;
+  message.admitted = true;
+  message.state = Message::kMoving;
+  channel.advanced = message.since = Clock::now();
+  route_.ledger().Touch(*message.call);
+
+  const auto& refusal = message.call->refusal;
+  if (refusal && offer.kind == Offer::kRefused) {
+    channel.moving.pop_back();
+    return route_.End(message);
+  }
+  if (refusal || offer.kind != Offer::kReady || !matched_.emplace(offer.id, &message).second) {
+    Error error = refusal ? route_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)})
+                          : route_.Heard({offer.tag, false, false, Printable(offer.reason)});
+    route_.Send(FrameKind::kSendFailed, offer.id, Route::Complain(offer.tag, error).Encode());
+    return FailMatched(channel, message, error);
+  }
+
+  if (!Agrees(message, offer)) {
+    message.state = Message::kDisputed;
+    route_.Send(FrameKind::kDisagree, offer.id,
+                BodyWriter().Put(message.terms).Text(*message.description).Take());
+    Error error =
+        route_.MakeError({JaxXhost_Mismatch, Cat("this process and ", route_.name(),
+                                                 " disagree on a transfer", WithTag(offer.tag))});
+    FailFrom(channel.unmatched, channel.unmatched.begin(), Inherited(error));
+    channel.failure = error;
+    channel.allowance = 0;
+    return;
+  }
+  bool launches_now = message.terms.cuda && !offer.tag.empty() && message.job->payload.size();
+  route_.Send(FrameKind::kStart, offer.id, BodyWriter().Put(message.call->pages).Take(),
+              launches_now);
+  message.peer_takes_stripes = offer.terms.plain;
+  if (!message.transport && message.job->payload.size()) route_.Launch(message);
+  Finish(message);
+}
+
+bool Sender::Agrees(Message& message, const Offer& offer) {
+  Terms& terms = message.terms;
+  Call& call = *message.call;
+  terms.pages = call.pages;
+  if (terms.description != offer.terms.description || terms.shape != offer.terms.shape ||
+      terms.cuda != offer.terms.cuda || !MergePages(call.pages, offer.terms.pages)) {
+    return false;
+  }
+  if (!offer.ties.empty()) {
+    auto first = [&](uint32_t leaf) {
+      auto tie = call.src_ties.find(leaf);
+      return tie == call.src_ties.end() ? leaf : tie->second;
+    };
+    std::unordered_set<uint32_t> tied;
+    for (const JaxXhost_Tie& tie : offer.ties) {
+      if (message.transport || first(tie.leaf) != first(tie.first)) return false;
+      tied.insert(tie.leaf);
+    }
+    message.job->payload.DropLeaves(tied);
+  }
+  return message.job->payload.size() == offer.terms.size;
+}
+
+// A CUDA send vouches for its bytes once its stream has passed them without an abort.
+void Sender::Finish(Message& message) {
+  if (message.state != Message::kMoving || !message.terms.cuda || !message.transport) return;
+  if (!message.job->Passed(Job::kFinished) || std::exchange(message.confirmed, true)) return;
+  route_.Send(FrameKind::kEnd, message.job->id, {}, message.job->payload.size());
+}
+
+void Sender::Examine(Message& message) {
+  Finish(message);
+  Advance(channels_.find(message.tag()));
+}
+
+Failure Sender::OnDone(uint64_t id) {
+  auto found = matched_.find(id);
+  if (found == matched_.end()) return {};  // It has failed here meanwhile.
+  Message& message = *found->second;
+  if (message.state != Message::kMoving ||
+      (message.terms.cuda && message.transport && !message.confirmed)) {
+    return ProtocolError("it acknowledged unsent bytes");
+  }
+  matched_.erase(found);
+  auto entry = channels_.find(message.tag());
+  entry->second.moving.erase(std::ranges::find(entry->second.moving, &message));
+  entry->second.advanced = Clock::now();
+  message.job->payload.Close();  // A stripe may not have counted its last bytes yet.
+  message.job->moved = message.job->payload.size();
+  route_.End(message);
+  Advance(entry);
+  return {};
+}
+
+void Sender::Break(Channel& channel, const Error& error, size_t allowance) {
+  channel.allowance = channel.failure ? std::min(channel.allowance, allowance) : allowance;
+  if (!channel.failure) channel.failure = error;
+}
+
+void Sender::FailFrom(MessageQueue& queue, MessageQueue::iterator first, const Error& error) {
+  MessageQueue failed;
+  failed.splice(failed.end(), queue, first, queue.end());
+  for (Message* message : failed) {
+    auto found = matched_.find(message->job->id);
+    if (found != matched_.end() && found->second == message) matched_.erase(found);
+    route_.End(*message, error);
+  }
+}
+
+// The receiver knows, or is being told, and fails its later receives by itself.
+void Sender::FailMatched(Channel& channel, Message& message, const Error& error) {
+  Break(channel, error, 0);
+  FailFrom(channel.moving, std::ranges::find(channel.moving, &message), error);
+  FailFrom(channel.unmatched, channel.unmatched.begin(), Inherited(error));
+}
+
+void Sender::Fail(Message& message, const Error& error) {
+  auto entry = channels_.find(message.tag());
+  Channel& channel = entry->second;
+  if (message.state == Message::kPosted) {
+    // Earlier sends go on. The receiver hears of it when its offer comes to this place.
+    Break(channel, error, 0);
+    FailFrom(channel.unmatched, std::ranges::find(channel.unmatched, &message), error);
+  } else {
+    route_.Send(FrameKind::kSendFailed, message.job->id,
+                Route::Complain(message.tag(), error).Encode());
+    FailMatched(channel, message, error);
+  }
+  Advance(entry);
+}
+
+void Sender::OnReceiveFailed(uint64_t id, const Complaint& complaint) {
+  auto entry = channels_.try_emplace(complaint.tag).first;
+  Channel& channel = entry->second;
+  Error error = route_.Heard(complaint);
+  auto found = matched_.find(id);
+  auto offer = std::ranges::find(channel.offers, id, &Offer::id);
+
+  if (offer != channel.offers.end()) {
+    // Earlier offers go on.
+    offers_ -= std::distance(offer, channel.offers.end());
+    channel.offers.erase(offer, channel.offers.end());
+    size_t kept = std::min(channel.offers.size(), channel.unmatched.size());
+    Break(channel, error, channel.offers.size() - kept);
+    FailFrom(channel.unmatched, std::next(channel.unmatched.begin(), kept), error);
+  } else if (found == matched_.end() || found->second->tag() != complaint.tag) {
+    Break(channel, error, 0);
+    FailFrom(channel.unmatched, channel.unmatched.begin(), error);
+  } else if (complaint.draining) {
+    // Stopping a launched send would abort a communicator that other tags share. Let it run.
+    Break(channel, error, 0);
+    auto first = std::ranges::find(channel.moving, found->second);
+    for (auto later = first; later != channel.moving.end(); ++later) (*later)->error = error;
+    FailFrom(channel.unmatched, channel.unmatched.begin(), error);
+    return Advance(entry);
+  } else {
+    if (found->second->state == Message::kDisputed) {
+      error.cause = channel.failure->cause;
+      channel.failure = error;
+    }
+    FailMatched(channel, *found->second, error);
+  }
+  route_.Send(FrameKind::kSendFailed, id, complaint.Encode());  // Releases what it kept to drain.
+  Advance(entry);
+}
+
+void Sender::FailAll(const Error& error) {
+  for (auto& [tag, channel] : channels_) {
+    auto& moving = channel.moving;
+    if (!moving.empty() && moving.back()->state == Message::kDisputed) {
+      FailFrom(moving, std::prev(moving.end()), *channel.failure);
+    }
+    FailFrom(moving, moving.begin(), error);
+    FailFrom(channel.unmatched, channel.unmatched.begin(), error);
+    channel.offers.clear();
+    channel.allowance = 0;
+  }
+  std::erase_if(channels_, [](const auto& entry) { return !entry.second.failure; });
+  offers_ = 0;
+}
+
+void Sender::SendLastWords() {
+  for (const auto& [tag, channel] : channels_) {
+    const Message* next = channel.unmatched.empty() ? nullptr : channel.unmatched.front();
+    if (!channel.moving.empty() || !(next ? next->call->refusal.has_value() : !!channel.failure)) {
+      continue;
+    }
+    Error error =
+        next ? Error{JaxXhost_PeerFailed, RefusalText(*next->call->refusal)} : *channel.failure;
+    route_.Send(FrameKind::kSendFailed, 0, Route::Complain(tag, error).Encode());
+  }
+}
+
+Failure Sender::Check(const std::string& tag) const {
+  auto entry = channels_.find(tag);
+  if (entry == channels_.end() || !entry->second.failure || entry->second.allowance) return {};
+  return Inherited(*entry->second.failure);
+}
+
+Time Sender::LastProgress(const Message& message, Time traffic) const {
+  const Channel& channel = channels_.at(message.tag());
+  if (channel.moving.empty()) return channel.advanced;
+  const Message& head = *channel.moving.front();
+  return std::max(channel.advanced, head.terms.cuda ? head.job->pulse.last() : traffic);
+}
+
+}  // namespace xhost

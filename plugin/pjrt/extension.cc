@@ -1,0 +1,246 @@
+// The extension's table. Nothing is thrown past it.
+#include "cuda/hand_back.h"
+#include "pjrt/prepare.h"
+
+namespace xhost {
+namespace {
+
+struct OwnedError : JaxXhost_Error {
+  std::string text;
+};
+
+JaxXhost_Error out_of_memory{JaxXhost_System, -1, "out of memory or threads", 0};
+
+// Runs a body that returns a Failure.
+template <class Body>
+JaxXhost_Error* Guarded(Body body) noexcept {
+  try {
+    Failure failure = body();
+    if (!failure) return nullptr;
+    auto* error = new OwnedError{{failure->code, failure->peer, nullptr, failure->cause},
+                                 std::move(failure->message)};
+    error->message = error->text.c_str();
+    return error;
+  } catch (const std::exception&) {
+    return &out_of_memory;
+  }
+}
+
+void ErrorDestroy(JaxXhost_Error* error) {
+  if (error != &out_of_memory) delete static_cast<OwnedError*>(error);
+}
+
+// Runs a body that needs a session or an event, if that is usable.
+template <class Handle, class Body>
+JaxXhost_Error* With(Handle* handle, Body body) noexcept {
+  return Guarded([&]() -> Failure {
+    if (!handle) return Invalid("the session or event is null");
+    if (handle->generation != ForkGeneration()) {
+      return Invalid(
+          "a forked child cannot use its parent's transfers; spawn a new process instead");
+    }
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return {};
+    } else {
+      return body();
+    }
+  });
+}
+
+template <class Args>
+Failure CheckSize(const Args* args) {
+  if (args && args->struct_size >= sizeof(Args)) return {};
+  return Invalid(Cat("set struct_size to the size of the arguments, at least ", sizeof(Args)));
+}
+
+void Deliver(JaxXhost_TextCallback callback, void* context, const std::string& text) {
+  if (callback) callback(context, {text.data(), text.size()});
+}
+
+JaxXhost_Error* SessionCreate(JaxXhost_Session_Create_Args* args) {
+  return Guarded([&]() -> Failure {
+    XHOST_TRY(CheckSize(args));
+    XHOST_ASSIGN(session, CreateSession(*args));
+    args->session = session.release();
+    return {};
+  });
+}
+
+bool SessionFlush(JaxXhost_Session* session, double seconds) {
+  bool ended = true;
+  ErrorDestroy(With(session, [&] { ended = session->engine->Drain(FromSeconds(seconds)); }));
+  return ended;
+}
+
+void SessionClose(JaxXhost_Session* session) {
+  ErrorDestroy(With(session, [&] {
+    session->engine->Close();
+    session->devices->Clear();
+  }));
+}
+
+void SessionDestroy(JaxXhost_Session* session) {
+  SessionFlush(session, ToSeconds(kForever));
+  SessionClose(session);
+  ErrorDestroy(With(session, [&] { delete session; }));
+}
+
+JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* args) {
+  if (JaxXhost_Error* error = Guarded([&] { return CheckSize(args); })) return error;
+  return With(args->session, [&]() -> Failure {
+    const std::shared_ptr<Engine>& engine = args->session->engine;
+    XHOST_ASSIGN(prepared, Prepare(*args));
+    const std::shared_ptr<Call>& call = prepared.call;
+    XHOST_TRY(engine->Submit(call));
+    if (!prepared.buffers.empty() || !prepared.events.empty()) {
+      // A dependency may outlive both.
+      auto done = [engine = std::weak_ptr(engine), call = std::weak_ptr(call)](Failure failure) {
+        auto live_engine = engine.lock();
+        auto live_call = call.lock();
+        if (live_engine && live_call) live_engine->DependencyDone(live_call, std::move(failure));
+      };
+      for (PJRT_Buffer* buffer : prepared.buffers) pjrt::WhenReady(buffer, done);
+      for (pjrt::Event* event : prepared.events) pjrt::WhenReady(event, done);
+    }
+    for (size_t i = 0; i < prepared.message_of_spec.size(); ++i) {
+      args->events[i] = new JaxXhost_Event{engine, call, prepared.message_of_spec[i]};
+    }
+    args->event = new JaxXhost_Event{engine, call};
+    return {};
+  });
+}
+
+JaxXhost_Error* EventAwait(JaxXhost_Event* event, int32_t stage, double seconds, bool* reached) {
+  bool in_time = true;
+  JaxXhost_Error* error = With(event, [&]() -> Failure {
+    if (stage < 0 || stage > JaxXhost_Released) return Invalid(Cat("there is no stage ", stage));
+    Failure failure;
+    in_time = event->engine->Await(*event->call, event->only, static_cast<JaxXhost_Stage>(stage),
+                                   FromSeconds(seconds), failure);
+    return failure;
+  });
+  if (reached) *reached = in_time;
+  return error;
+}
+
+void EventProgress(JaxXhost_Event* event, uint64_t* done, uint64_t* total) {
+  *done = *total = 0;
+  ErrorDestroy(With(event, [&] {
+    std::tie(*done, *total) = event->engine->Progress(*event->call, event->only);
+  }));
+}
+
+bool EventCancel(JaxXhost_Event* event) {
+  bool cancelled = false;
+  ErrorDestroy(With(event, [&] { cancelled = event->engine->Cancel(*event->call); }));
+  return cancelled;
+}
+
+void EventDestroy(JaxXhost_Event* event) {
+  ErrorDestroy(With(event, [&] { delete event; }));
+}
+
+JaxXhost_Error* SessionCheck(JaxXhost_Session* session, const JaxXhost_Channel* channels,
+                             size_t count, JaxXhost_Bytes tag) {
+  return With(session, [&] {
+    return session->engine->Check({channels, count}, std::string(tag.data, tag.data + tag.size));
+  });
+}
+
+size_t SessionCollect(JaxXhost_Session* session, JaxXhost_Report* reports, size_t capacity,
+                      bool* troubled) {
+  size_t count = 0;
+  ErrorDestroy(With(session, [&] {
+    count = session->engine->Collect(reports, capacity);
+    if (troubled) *troubled = session->engine->troubled();
+  }));
+  return count;
+}
+
+int32_t SessionNextNotice(JaxXhost_Session* session, int32_t* peer, JaxXhost_TextCallback text,
+                          void* context) {
+  Notice notice;
+  ErrorDestroy(With(session, [&] {
+    notice = session->engine->notices().Next();
+    Deliver(text, context, notice.text);
+  }));
+  if (peer) *peer = notice.peer;
+  return notice.kind;
+}
+
+JaxXhost_Error* SessionSendNote(JaxXhost_Session* session, int32_t peer, JaxXhost_Bytes note) {
+  return With(session, [&]() -> Failure {
+    const Options& options = session->engine->options();
+    if (peer < 0 || peer >= options.size || peer == options.rank ||
+        note.size > kMaxDescriptionBytes) {
+      return Invalid(
+          Cat("a note goes to another process and has at most ", kMaxDescriptionBytes, " bytes"));
+    }
+    return session->engine->SendNote(peer, {note.data, note.size});
+  });
+}
+
+void SessionStats(JaxXhost_Session* session, JaxXhost_TextCallback json, void* context) {
+  ErrorDestroy(With(session, [&] { Deliver(json, context, session->engine->Stats()); }));
+}
+
+JaxXhost_Error* ProbeEntry(const JaxXhost_Session_Create_Args* args, JaxXhost_TextCallback json,
+                           void* context) {
+  return Guarded([&]() -> Failure {
+    XHOST_TRY(CheckSize(args));
+    XHOST_ASSIGN(text, Probe(*args));
+    Deliver(json, context, text);
+    return {};
+  });
+}
+
+JaxXhost_Error* SessionIdleStream(JaxXhost_Session* session, int64_t device, void** stream) {
+  return With(session, [&]() -> Failure {
+    XHOST_ASSIGN(place, session->Locate(device));
+    XHOST_ASSIGN(idle, session->devices->IdleStream(place.second));
+    *stream = idle;
+    return {};
+  });
+}
+
+JaxXhost_Error* EventExpectHandBack(JaxXhost_Event* event, void* const* addresses, size_t count) {
+  return With(event, [&] {
+    cuda::ExpectHandBack({addresses, count}, event->engine->DoneMarks(*event->call));
+  });
+}
+
+}  // namespace
+}  // namespace xhost
+
+extern "C" __attribute__((visibility("default"))) const JaxXhost_Extension*
+JaxXhost_GetExtension() {
+  using namespace xhost;
+  static const JaxXhost_Extension table{
+      .struct_size = sizeof(JaxXhost_Extension),
+      .type = JAX_XHOST_EXTENSION_TYPE,
+      .next = nullptr,
+      .abi_version = JAX_XHOST_ABI_VERSION,
+      .protocol_version = kProtocolVersion,
+      .Error_Destroy = ErrorDestroy,
+      .Session_Create = SessionCreate,
+      .Session_Flush = SessionFlush,
+      .Session_Close = SessionClose,
+      .Session_Destroy = SessionDestroy,
+      .CrossHostTransferBuffers = CrossHostTransferBuffers,
+      .Event_Await = EventAwait,
+      .Event_Progress = EventProgress,
+      .Event_Cancel = EventCancel,
+      .Event_Destroy = EventDestroy,
+      .Session_Check = SessionCheck,
+      .Session_Collect = SessionCollect,
+      .Session_NextNotice = SessionNextNotice,
+      .Session_SendNote = SessionSendNote,
+      .Session_Stats = SessionStats,
+      .Probe = ProbeEntry,
+      .Session_IdleStream = SessionIdleStream,
+      .Event_ExpectHandBack = EventExpectHandBack,
+      .hand_back_handler = reinterpret_cast<void*>(&cuda::HandBack),
+  };
+  return &table;
+}

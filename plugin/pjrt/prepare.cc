@@ -1,0 +1,218 @@
+#include "pjrt/prepare.h"
+
+namespace xhost {
+namespace {
+
+using Holds = std::map<PJRT_Buffer*, std::unique_ptr<pjrt::HeldBuffer>>;
+
+class Preparer {
+ public:
+  explicit Preparer(const JaxXhost_Transfer_Args& args)
+      : args_(args), session_(*args.session), options_(session_.engine->options()) {}
+
+  Result<Prepared> Run() {
+    XHOST_TRY(ReadOptions());
+    for (const JaxXhost_Channel& channel : std::span(args_.channels, args_.num_channels)) {
+      if (channel.peer < 0 || channel.peer >= options_.size || channel.peer == options_.rank) {
+        return Invalid(Cat("a channel names ", channel.peer, ", which is no other process"));
+      }
+      DraftOf(channel.send ? Direction::kSend : Direction::kReceive, channel.peer);
+    }
+    for (size_t i = 0; i < args_.num_specs && !args_.refusal; ++i) {
+      if (Failure failure = AddSpec(args_.specs[i])) {
+        failure->message = Cat("spec ", i, ": ", failure->message);
+        return *failure;
+      }
+    }
+    for (const auto& dependency : std::span(args_.dependencies, args_.num_dependencies)) {
+      XHOST_TRY(AddDependency(dependency));
+    }
+    return Finish();
+  }
+
+ private:
+  struct Draft {
+    std::shared_ptr<Job> job;
+    std::string lines;
+    size_t index = 0;
+  };
+
+  Failure ReadOptions() {
+    auto missing = [](const void* array, size_t count) { return count && !array; };
+    if (missing(args_.specs, args_.num_specs) || missing(args_.channels, args_.num_channels) ||
+        missing(args_.dependencies, args_.num_dependencies) ||
+        missing(args_.src_ties, args_.num_src_ties) ||
+        missing(args_.dst_ties, args_.num_dst_ties) || missing(args_.tag.data, args_.tag.size) ||
+        missing(args_.description.data, args_.description.size)) {
+      return Invalid("an array is null although its count is not 0");
+    }
+    if (args_.tag.size > kMaxTagBytes || args_.description.size > kMaxDescriptionBytes ||
+        args_.num_dst_ties > kMaxLeaves) {
+      return Invalid(Cat("the limits are ", kMaxTagBytes, " bytes of tag, ", kMaxDescriptionBytes,
+                         " bytes of description and ", kMaxLeaves, " ties; split the call"));
+    }
+    if (!(args_.timeout_seconds >= 0))
+      return Invalid("timeout_seconds must not be negative or NaN");
+    Call& call = *out_.call;
+    call.user_id = args_.user_id;
+    call.timeout = args_.timeout_seconds == 0 ? 600s : FromSeconds(args_.timeout_seconds);
+    call.cuda = !args_.refusal && (args_.cuda || (session_.client && session_.client->cuda));
+    if (args_.refusal) call.refusal = Printable(args_.refusal);
+    call.pages = args_.pages;
+    for (const auto& tie : std::span(args_.src_ties, args_.num_src_ties))
+      call.src_ties[tie.leaf] = tie.first;
+    call.dst_ties.assign(args_.dst_ties, args_.dst_ties + args_.num_dst_ties);
+    return {};
+  }
+
+  Draft& DraftOf(Direction direction, int peer) {
+    Draft& draft = drafts_[{direction, peer}];
+    if (!draft.job) {
+      draft.job = std::make_shared<Job>();
+      draft.job->peer = peer;
+      draft.job->direction = direction;
+      draft.job->connect_only = args_.connect_only;
+      if (args_.tag.size) draft.job->tag.assign(args_.tag.data, args_.tag.size);
+    }
+    return draft;
+  }
+
+  Result<pjrt::HeldBuffer*> Hold(PJRT_Buffer* buffer, int device) {
+    if (!session_.client) return Invalid("a PJRT_Buffer needs a session that has its client");
+    if (!holds_) holds_ = std::make_shared<Holds>();
+    auto& slot = (*holds_)[buffer];
+    if (!slot) {
+      XHOST_ASSIGN(held, pjrt::HeldBuffer::Hold(buffer));
+      slot = std::move(held);
+      out_.buffers.push_back(buffer);
+    }
+    const auto& local = session_.client->local_devices;
+    if (device >= std::ssize(local) || local[device] != slot->device) {
+      return Invalid("its buffer is not on the device that it names");
+    }
+    return slot.get();
+  }
+
+  // Adds one end of a spec to a payload, and returns its size.
+  Result<uint64_t> AddEnd(JaxXhost_Memory memory, bool is_source, Piece piece, Payload& payload,
+                          Draft& draft) {
+    const bool cuda = out_.call->cuda;
+    int device = is_source ? piece.src_device : piece.dst_device;
+    if (cuda && static_cast<size_t>(device) >= options_.cuda_ordinals.size()) {
+      return Invalid(Cat("this process has no CUDA device ", device));
+    }
+    pjrt::HeldBuffer* held = nullptr;
+    if (args_.connect_only) {  // The piece only names its devices.
+      memory = {.data = this, .size = 1};
+    } else if (memory.buffer) {
+      XHOST_ASSIGN(got, Hold(memory.buffer, device));
+      held = got;
+      memory.data = held->data;
+      memory.size = held->size;
+    }
+    piece.snapshot = memory.mode == JaxXhost_Snapshot;
+    if (memory.mode != JaxXhost_Copy && (cuda || piece.snapshot != is_source)) {
+      return Invalid(Cat("mode ", memory.mode, " does not suit this end or this kind of memory"));
+    }
+    snapshots_ |= piece.snapshot;
+    XHOST_ASSIGN(region, Region::Create(memory, indices_));
+    if (cuda && !region.plain()) return Invalid("a region of CUDA memory must be whole bytes");
+    uint64_t size = region.size();
+    if (!args_.description.size) {
+      draft.lines += (held && !memory.region ? held->type : Cat(size, " bytes")) + '\n';
+    }
+    piece.region = std::move(region);
+    payload.Add(std::move(piece));
+    return size;
+  }
+
+  Failure AddSpec(const JaxXhost_Spec& spec) {
+    XHOST_ASSIGN(src, session_.Locate(spec.src_device));
+    XHOST_ASSIGN(dst, session_.Locate(spec.dst_device));
+    bool has_src = src.first == options_.rank, has_dst = dst.first == options_.rank;
+    if (!has_src && !has_dst) return Invalid("neither of its devices belongs to this process");
+    Draft& draft = !has_dst   ? DraftOf(Direction::kSend, dst.first)
+                   : !has_src ? DraftOf(Direction::kReceive, src.first)
+                              : DraftOf(Direction::kLocal, options_.rank);
+    if (args_.events) draft_of_spec_.push_back(&draft);
+    Piece piece{.leaf = spec.leaf, .src_device = src.second, .dst_device = dst.second};
+    XHOST_ASSIGN(size,
+                 AddEnd(has_dst ? spec.dst : spec.src, !has_dst, piece, draft.job->payload, draft));
+    if (!has_src || !has_dst) return {};
+    XHOST_ASSIGN(read, AddEnd(spec.src, true, piece, draft.job->source, draft));
+    if (read != size) return Invalid(Cat("it copies ", read, " bytes into ", size));
+    return {};
+  }
+
+  Failure AddDependency(const JaxXhost_Dependency& dependency) {
+    if (dependency.kind == JaxXhost_AfterPjrtEvent && dependency.handle && session_.client) {
+      out_.events.push_back(static_cast<pjrt::Event*>(dependency.handle));
+      return {};
+    }
+    bool for_sends = dependency.kind == JaxXhost_SendAfterStream;
+    if ((!for_sends && dependency.kind != JaxXhost_ReceiveAfterStream) || !out_.call->cuda) {
+      return Invalid(
+          "a dependency must be an event of the session's client, or a stream of a call "
+          "in CUDA memory");
+    }
+    XHOST_ASSIGN(device, session_.Locate(dependency.device));
+    if (device.first != options_.rank)
+      return Invalid("a dependency's device is not this process's");
+    XHOST_ASSIGN(event, session_.devices->Record(device.second,
+                                                 static_cast<cuda::CuStream>(dependency.handle)));
+    for (auto& [key, draft] : drafts_) {
+      if (key.first == (for_sends ? Direction::kReceive : Direction::kSend)) continue;
+      draft.job->after.push_back({device.second, event});
+    }
+    return {};
+  }
+
+  Result<Prepared> Finish() {
+    Call& call = *out_.call;
+    call.unmet = static_cast<int>(out_.buffers.size() + out_.events.size());
+    call.holds = holds_;
+    if (snapshots_ && call.unmet) return Invalid("a snapshot cannot wait for buffers or events");
+    std::shared_ptr<const std::string> description;
+    Digest digest;
+    call.messages.reserve(drafts_.size());
+    for (auto& [key, draft] : drafts_) {  // In the order of Direction, so a local one comes last.
+      Job& job = *draft.job;
+      bool local = job.direction == Direction::kLocal;
+      draft.index = call.messages.size();
+      if (local && (job.payload.size() == 0 || (job.connect_only && !call.cuda))) continue;
+      if (snapshots_) XHOST_TRY((local ? job.source : job.payload).PrepareSnapshot());
+      if (!description || !args_.description.size) {
+        description = std::make_shared<const std::string>(
+            args_.description.size ? std::string(args_.description.data, args_.description.size)
+                                   : draft.lines.substr(0, kMaxDescriptionBytes));
+        (digest = {}).Mix(*description);
+      }
+      Message& message = call.messages.emplace_back();
+      message.job = draft.job;
+      message.description = description;
+      message.terms = {digest, job.payload.shape(), job.payload.size(), call.cuda};
+      message.orphan = call.refusal.has_value();
+    }
+    for (const Draft* draft : draft_of_spec_) {
+      out_.message_of_spec.push_back(
+          draft->index < call.messages.size() ? &call.messages[draft->index] : nullptr);
+    }
+    return std::move(out_);
+  }
+
+  const JaxXhost_Transfer_Args& args_;
+  JaxXhost_Session& session_;
+  const Options& options_;
+  Prepared out_{std::make_shared<Call>()};
+  std::map<std::pair<Direction, int>, Draft> drafts_;
+  std::vector<Draft*> draft_of_spec_;
+  std::shared_ptr<Holds> holds_;
+  IndexCache indices_;
+  bool snapshots_ = false;
+};
+
+}  // namespace
+
+Result<Prepared> Prepare(const JaxXhost_Transfer_Args& args) { return Preparer(args).Run(); }
+
+}  // namespace xhost

@@ -1,0 +1,126 @@
+#include "pjrt/session.h"
+
+#include "transport/nccl.h"
+
+using namespace xhost;
+
+Result<std::pair<int, int>> JaxXhost_Session::Locate(int64_t device) const {
+  int64_t id = device;
+  if (uses_client_ids) {
+    auto found = client->devices.find(device);
+    id = found == client->devices.end() ? -1 : found->second;
+  }
+  if (id < 0 || id >> 32 >= engine->options().size || (id & 0xffffffff) > 0xffff) {
+    return Invalid(Cat("there is no device with the id ", device));
+  }
+  return std::pair<int, int>(id >> 32, id & 0xffff);
+}
+
+namespace xhost {
+namespace {
+
+class GivenStore final : public Store {
+ public:
+  explicit GivenStore(const JaxXhost_Store& store) : store_(store) {}
+  ~GivenStore() override {
+    if (store_.release) store_.release(store_.context);
+  }
+  bool usable() const { return store_.put && store_.try_get; }
+
+  bool Put(const std::string& key, const std::string& value) override {
+    return store_.put(store_.context, {key.data(), key.size()}, {value.data(), value.size()});
+  }
+  std::string TryGet(const std::string& key) override {
+    std::string value(1024, '\0');
+    size_t size =
+        store_.try_get(store_.context, {key.data(), key.size()}, value.data(), value.size());
+    value.resize(std::min(size, value.size()));
+    return value;
+  }
+
+ private:
+  const JaxXhost_Store store_;
+};
+
+Result<Options> NetworkOptions(const JaxXhost_Session_Create_Args& args) {
+  Options options;
+  if (args.transport) options.transport = args.transport;
+  if (options.transport != "auto" && options.transport != "shm" && options.transport != "tcp") {
+    return Invalid(Cat("transport is '", Printable(options.transport), "'; use auto, shm or tcp"));
+  }
+  if (args.network_interface) options.interface = args.network_interface;
+  if (args.route_to) options.route_to = args.route_to;
+  if (args.stripes < -1 || args.stripes > kMaxStripes) {
+    return Invalid(Cat("stripes is ", args.stripes, "; use -1 to ", kMaxStripes));
+  }
+  // A stripe keeps a core busy, and most cores belong to the application.
+  int by_cores = UsableCores() < 8 ? 0 : std::min(UsableCores() / 4, 4);
+  options.stripes = args.stripes == 0 ? by_cores : std::max(args.stripes, 0);
+  return options;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<JaxXhost_Session>> CreateSession(const JaxXhost_Session_Create_Args& args) {
+  auto store = std::make_shared<GivenStore>(args.store);
+  XHOST_ASSIGN(options, NetworkOptions(args));
+  auto session = std::make_unique<JaxXhost_Session>();
+  options.name = args.name ? args.name : "default";
+  options.rank = args.process_index;
+  options.size = args.process_count;
+  options.reports = args.reports;
+  if (args.cuda_ordinals) {
+    options.cuda_ordinals.assign(args.cuda_ordinals, args.cuda_ordinals + args.num_cuda_ordinals);
+  }
+  if (args.client) {
+    XHOST_ASSIGN(client, pjrt::Client::Inspect(args.client));
+    session->client = client;
+    options.cuda_ordinals = client.ordinals;
+    session->uses_client_ids = args.process_count == 0;
+    if (session->uses_client_ids) {
+      options.rank = client.process_index;
+      options.size = client.process_count;
+    }
+  }
+  if (options.rank < 0 || options.rank >= options.size) {
+    return Invalid(Cat("process_index ", options.rank, " is not below process_count ", options.size,
+                       "; pass a client, or both numbers"));
+  }
+  options.store = store->usable() ? store : pjrt::MakeCallbackStore(args.client_args);
+  if (options.size > 1 && !options.store) {
+    return Invalid("several processes need a store, or client_args with key-value callbacks");
+  }
+  for (int i = 0; args.peer_names && i < options.size; ++i) {
+    options.peer_names.push_back(Printable(args.peer_names[i] ? args.peer_names[i] : ""));
+  }
+
+  session->devices = std::make_shared<cuda::Devices>(options.cuda_ordinals);
+  auto make_device = [devices = session->devices](TransportEvents& events) {
+    return MakeNcclTransport(events, devices);
+  };
+  XHOST_ASSIGN(engine, Engine::Create(std::move(options), make_device));
+  session->engine = engine;
+  return session;
+}
+
+Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
+  XHOST_ASSIGN(options, NetworkOptions(args));
+  XHOST_ASSIGN(listeners, Listeners::Open(options));
+  auto verdict = [](bool available, const std::string& reason) {
+    return Cat("{\"available\":", available ? "true" : "false", ",\"reason\":", Json(reason), "}");
+  };
+  bool tcp = options.transport != "shm";
+  Result<int> nccl = cuda::Load();
+  return Cat(
+      "{\"address\":", Json(listeners.card.address.host()),
+      ",\"interface\":", Json(listeners.interface), ",\"protocol\":", kProtocolVersion,
+      ",\"abi\":", JAX_XHOST_ABI_VERSION, ",\"transports\":{\"shm\":",
+      verdict(!!listeners.local, listeners.local ? "for peers on this host" : listeners.no_shm),
+      ",\"tcp\":",
+      verdict(tcp, tcp ? Cat("with ", options.stripes, " extra stripes")
+                       : "the transport is set to 'shm'"),
+      ",\"nccl\":", verdict(!!nccl, nccl ? Cat("NCCL version code ", *nccl) : nccl.error().message),
+      "}}");
+}
+
+}  // namespace xhost

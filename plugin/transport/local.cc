@@ -1,0 +1,58 @@
+#include "transport/local.h"
+
+#include <cstring>
+
+#include "memory/copy.h"
+
+namespace xhost {
+namespace {
+
+constexpr uint64_t kSlice = 1 << 20;       // Between chances for other work.
+constexpr uint64_t kPackBytes = 64 << 10;  // Should fit the second-level cache.
+constexpr uint64_t kShortestRun = 1024;    // Shorter runs are faster packed than looked up.
+
+}  // namespace
+
+// Never crosses from one piece to the next, because the next may read what this one writes.
+uint64_t LocalCopier::CopySome(Job& job, uint64_t limit) {
+  uint64_t at = job.moved;
+  const auto& pieces = job.payload.pieces();
+  const Piece& piece = *(std::ranges::upper_bound(pieces, at, {}, &Piece::start) - 1);
+  limit = std::min(limit, piece.start + piece.region.size() - at);
+
+  iovec from, to;
+  bool direct_from = job.source.Map(at, limit, kShortestRun, {&from, 1});
+  bool direct_to = job.payload.Map(at, direct_from ? from.iov_len : limit, kShortestRun, {&to, 1});
+  if (direct_from && direct_to) {
+    auto *out = static_cast<char*>(to.iov_base), *in = static_cast<char*>(from.iov_base);
+    job.payload.size() >= kBulkBytes ? BulkCopy(out, in, to.iov_len)
+                                     : void(std::memcpy(out, in, to.iov_len));
+    return to.iov_len;
+  }
+  if (direct_to) {
+    job.source.Gather(at, static_cast<char*>(to.iov_base), to.iov_len);
+    return to.iov_len;
+  }
+  if (!direct_from) {
+    packed_.resize(kPackBytes);
+    from = {packed_.data(), std::min(limit, kPackBytes)};
+    job.source.Gather(at, packed_.data(), from.iov_len);
+  }
+  job.payload.Scatter(at, static_cast<char*>(from.iov_base), from.iov_len);
+  return from.iov_len;
+}
+
+std::shared_ptr<Job> LocalCopier::Poll() {
+  std::shared_ptr<Job> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  Payload::Access access(job->payload);
+  if (!access) return nullptr;
+  uint64_t stop = std::min(job->payload.size(), job->moved + kSlice);
+  while (job->moved < stop) job->moved += CopySome(*job, stop - job->moved);
+  FinishBulkCopies();
+  if (stop == job->payload.size()) return job;
+  jobs_.push_back(job);
+  return nullptr;
+}
+
+}  // namespace xhost

@@ -1,0 +1,89 @@
+// What the engine and the transports hand to each other.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "memory/payload.h"
+
+namespace xhost {
+
+namespace cuda {
+class Event;
+}
+
+// A point on a CUDA stream.
+struct Mark {
+  int32_t device;  // Its index in this process.
+  std::shared_ptr<cuda::Event> event;
+};
+
+enum class Direction { kSend, kReceive, kLocal };
+
+// The bytes of one call between this process and one peer, in one direction. The engine fills it
+// in and then changes nothing; shared ownership lets a transport let go of it in its own time.
+struct Job {
+  // Only jobs in CUDA memory pass through the stages.
+  enum Stage {
+    kNew,
+    kEnqueued,  // As much is on the streams as will be without the peer's help.
+    kLaunched,  // All of it is, and `done` is set.
+    kFinished,  // The streams have passed it.
+  };
+
+  uint64_t ticket = 0;  // Unique in this process.
+  uint64_t id = 0;      // On the wire: the receiver's ticket.
+  int peer = -1;
+  Direction direction = Direction::kSend;
+  std::string tag;
+  Payload payload;  // For a local job, the destination...
+  Payload source;   // ...and where it comes from.
+  bool connect_only = false;
+  std::vector<Mark> after;
+
+  // From the transport.
+  std::atomic<uint64_t> moved{0};
+  std::atomic<uint64_t> confirmed{0};  // Of a receive: the bytes that the sender vouches for.
+  std::atomic<Stage> stage{kNew};
+  std::atomic<bool> failed{false};  // Set before the stage moves on.
+  Pulse pulse;
+  std::vector<Mark> done;
+
+  bool Passed(Stage wanted) const { return stage >= wanted && !failed; }
+};
+
+// How a transport's own threads reach the engine. These never block.
+class TransportEvents {
+ public:
+  // The job has advanced, or has failed.
+  virtual void JobChanged(uint64_t ticket, Failure failure = {}) = 0;
+  // Passes bytes to the peer's NCCL transport.
+  virtual void SendToPeer(int peer, std::string bytes) = 0;
+
+ protected:
+  ~TransportEvents() = default;
+};
+
+// Moves the bytes of jobs. It knows nothing of matching or deadlines.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  virtual void Submit(std::shared_ptr<Job> job) = 0;
+  // In host memory, closing the payload stops a job, so there is nothing more to do. In CUDA
+  // memory the job goes on to kFinished as soon as its streams can be stopped.
+  virtual void Abort(const std::shared_ptr<Job>&, const Error&) {}
+};
+
+// The transport for jobs in CUDA memory. It talks to its counterpart through the engines.
+class DeviceTransport : public Transport {
+ public:
+  virtual Failure OnPeerBytes(int peer, std::string_view bytes) = 0;
+  virtual void DropPeer(int peer, const Error& why) = 0;
+};
+
+}  // namespace xhost

@@ -1,0 +1,34 @@
+"""Send JAX arrays into device buffers that already exist on other hosts."""
+
+from jax_xhost import pjrt
+from jax_xhost._calls import start_transfer, transfer, warm_up
+from jax_xhost._errors import MismatchError, PeerError, TransferError, TransferTimeout
+from jax_xhost._link import Link
+from jax_xhost._listener import Listener, connect, listen
+from jax_xhost._recycle import recycle, reserve
+from jax_xhost._session import configure, shutdown, stats, synchronize
+from jax_xhost._slot import Slot
+from jax_xhost._transfer import Transfer
+
+__all__ = [
+    "Link",
+    "Listener",
+    "MismatchError",
+    "PeerError",
+    "Slot",
+    "Transfer",
+    "TransferError",
+    "TransferTimeout",
+    "configure",
+    "connect",
+    "listen",
+    "pjrt",
+    "recycle",
+    "reserve",
+    "shutdown",
+    "start_transfer",
+    "stats",
+    "synchronize",
+    "transfer",
+    "warm_up",
+]

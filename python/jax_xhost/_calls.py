@@ -1,0 +1,241 @@
+"""Transfers inside one job."""
+
+import contextlib
+import math
+from typing import Any
+
+from jax.profiler import TraceAnnotation
+
+from jax_xhost import _abi, _aliasing, _buffers, _compat, _cuda, _fence, _session, _settings, _trees
+from jax_xhost._agreement import differing_axis
+from jax_xhost._aliasing import Ties
+from jax_xhost._buffers import Destinations, Sources
+from jax_xhost._errors import reason_of
+from jax_xhost._pages import Index, Pages, parse_axis
+from jax_xhost._plan import Plan, channels_of, plan_call
+from jax_xhost._session import Session
+from jax_xhost._transfer import Transfer
+from jax_xhost._trees import Tree
+
+
+def transfer(
+    arrays: Any,
+    dsts: Any,
+    *,
+    src_index: Index | None = None,
+    dst_index: Index | None = None,
+    axis: int = 0,
+    accumulate: bool = False,
+    tag: str | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """Returns the values of `arrays` in the memory and shardings of `dsts`, which it consumes.
+
+    This is `start_transfer(...).result()`. Every process that holds a shard of either side calls it.
+    """
+    return _start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 1).result()
+
+
+def start_transfer(
+    arrays: Any,
+    dsts: Any,
+    *,
+    src_index: Index | None = None,
+    dst_index: Index | None = None,
+    axis: int = 0,
+    accumulate: bool = False,
+    tag: str | None = None,
+    timeout: float | None = None,
+) -> Transfer:
+    """Starts to send `arrays` into `dsts`, and returns without waiting for a peer.
+
+    Args:
+        arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a
+            `jax.ShapeDtypeStruct` with its sharding.
+        dsts: The same paths, with arrays, `Slot`s or `jax.ShapeDtypeStruct`s. They are consumed.
+        src_index: The entries of each source to send, along `axis`. By default, all.
+        dst_index: Where they go in each destination. By default, everywhere.
+        axis: The axis of both indices.
+        accumulate: Add to the destinations; `dst_index` may then repeat.
+        tag: Calls between two processes match in order among those with the same tag.
+        timeout: Seconds without progress after which the transfer fails.
+    """
+    return _start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 0)
+
+
+def parse_accumulate(accumulate: Any) -> bool:
+    if accumulate not in (True, False):
+        raise TypeError(f"accumulate must be True or False, not {accumulate!r}")
+    return bool(accumulate)
+
+
+def _start(
+    arrays: Any,
+    dsts: Any,
+    src_index: Any,
+    dst_index: Any,
+    axis: Any,
+    accumulate: Any,
+    tag: Any,
+    timeout: Any,
+    waiters: int,
+) -> Transfer:
+    span = (
+        TraceAnnotation("jax_xhost.start_transfer", tag=str(tag))
+        if TraceAnnotation.is_enabled()
+        else None
+    )
+    with span or _NO_SPAN:
+        if not _compat.not_tracing():
+            raise _trees.refuse_tracing("transfer")
+        tag = "" if tag is None else _settings.parse_tag(tag)
+        session = _session.job()
+        try:
+            timeout = _settings.timeout_or_default(timeout)
+            src, sources = _trees.flatten(arrays, "arrays")
+            dst, leaves = _trees.flatten(dsts, "dsts")
+            gathers = src_index is not None
+            plan = plan_call(
+                src.side,
+                dst.side,
+                session.here,
+                axis if type(axis) is int else parse_axis(axis),
+                gathers or dst_index is not None,
+                gathers,
+                accumulate is not False and parse_accumulate(accumulate),
+            )
+            pages = plan.plain_pages or plan.axis.select(
+                src_index, dst_index, plan.accumulate, plan.selectors
+            )
+            _session.reap_all()
+            if session.native.troubled and (failure := session.native.check(plan.channels, tag)):
+                raise session.report(failure, dsts)
+            borrowed, fenced = _take_memory(
+                session, plan, pages, src, sources, dst, leaves, gathers
+            )
+        except BaseException as error:
+            _refuse(session, arrays, dsts, tag, error)
+            raise
+        number = next(session.numbers)
+        try:
+            event = submit(session, plan, pages, number, tag, timeout, borrowed, fenced)
+        except (ValueError, RuntimeError, MemoryError) as error:
+            _refuse(session, arrays, dsts, tag, error)
+            raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
+        return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
+
+
+_NO_SPAN = contextlib.nullcontext()
+
+
+def _refuse(session: Session, arrays: Any, dsts: Any, tag: str, error: BaseException) -> None:
+    """Takes the call's turn on its channels, so that no later call matches the wrong partner."""
+    senders, receivers = _trees.named_processes(arrays), _trees.named_processes(dsts)
+    if not session.closed:
+        session.native.refuse(
+            channels_of(senders, receivers, session.here.rank), tag, reason_of(error)
+        )
+
+
+def _find_ties(
+    src: Tree, sources: list[Any], read: list[int], dst: Tree, leaves: list[Any], written: list[int]
+) -> tuple[Ties, Ties]:
+    if len({*read, *written}) == len(read) + len(written) and (
+        len(leaves) < 2 or len(set(map(id, leaves))) == len(leaves)
+    ):
+        return (), ()
+    return _aliasing.source_ties(src, sources), _aliasing.destination_ties(
+        dst, leaves, src, sources
+    )
+
+
+def _take_memory(
+    session: Session,
+    plan: Plan,
+    pages: Pages,
+    src: Tree,
+    sources: list[Any],
+    dst: Tree,
+    leaves: list[Any],
+    gathers: bool,
+) -> tuple[Sources | None, Destinations]:
+    """Sources come first: their computation may have failed, and then nothing is to be consumed."""
+    held = src.held_arrays(sources)
+    read = _compat.addresses(held) if held else []
+    written = _compat.addresses(dst.held_arrays(leaves)) if dst.side.held else []
+    src_ties, dst_ties = _find_ties(src, sources, read, dst, leaves, written)
+    if not plan.cuda:
+        borrowed = _buffers.borrow_on_host(src, held, read, src_ties, gathers) if held else None
+        return borrowed, _buffers.free_on_host(dst, leaves, dst_ties, written)
+
+    _cuda.prepare()
+    _buffers.check_not_lent(dst, leaves, written)
+    borrowed = _cuda.borrow(
+        session.native, session.here.rank, src, _cuda.shards_of(src, sources), src_ties, plan, pages
+    )
+    fenced = _cuda.Destinations(dst, leaves, dst_ties, written)
+    try:
+        fenced.expose(session.native, session.here.rank, plan, pages)
+    except (ValueError, RuntimeError) as error:
+        raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
+    return borrowed, fenced
+
+
+def submit(
+    session: Session,
+    plan: Plan,
+    pages: Pages,
+    number: int,
+    tag: str,
+    timeout: float,
+    src: Sources | None,
+    dst: Destinations | None,
+) -> Any:
+    return session.native.submit(
+        plan.program,
+        number,
+        tag,
+        timeout,
+        src.addresses if src else (),
+        dst.addresses if dst else (),
+        pages.selections,
+        pages.claims,
+        src.ties if src else (),
+        dst.ties if dst else (),
+        [*(src.streams if src else ()), *(dst.streams if dst else ())] if plan.cuda else (),
+    )
+
+
+def follow(started: Transfer, waiters: int) -> Transfer:
+    """Hands a transfer to its session, and waits if its channel is full or its GPUs are new."""
+    started._session.pending[started._id] = started
+    started._waiters = waiters
+    started._refresh()  # Its report may have come before it was there to be found.
+    started._waiters = 0
+    if started._event.wait(_abi.ENQUEUED, 0) is False:
+        started._await(_abi.ENQUEUED, "jax_xhost.enqueue")
+    return started
+
+
+def warm_up(arrays: Any, dsts: Any) -> None:
+    """Connects, plans and compiles for a transfer like this one. It consumes and changes nothing.
+
+    It waits until each peer has called it too, or has started a transfer.
+    """
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("warm_up")
+    session = _session.job()
+    src, sources = _trees.flatten(arrays, "arrays")
+    dst, leaves = _trees.flatten(dsts, "dsts")
+    axis = differing_axis(src.side, dst.side)
+    plan = plan_call(src.side, dst.side, session.here, axis or 0, axis is not None, False, False)
+    ties = _aliasing.destination_ties(dst, leaves, src, sources)
+    if plan.cuda:
+        _cuda.prepare()
+    event = session.native.connect(plan.program, _settings.current().timeout)
+    _fence.fence_for(dst, leaves, ties).compile(leaves)
+    if plan.cuda:
+        _cuda.compile_hand_back(dst, leaves)
+    outcome = event.wait(_abi.ENDED, math.inf)
+    if isinstance(outcome, tuple):
+        raise session.report(outcome, dsts)

@@ -1,0 +1,137 @@
+"""Everything that we use of JAX's internals, for jax 0.10.2 to 0.12. No other module may."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src import config, core, distributed, mesh
+from jax._src.array import ArrayImpl
+from jax._src.lib import _jax
+from jax.sharding import Sharding
+
+ARRAY_TYPE: type = ArrayImpl
+Tracer = core.Tracer
+
+# True unless a transformation such as jit, grad or vmap is tracing.
+not_tracing: Callable[[], bool] = core.trace_state_clean
+
+# What decides how a plain array lies in memory. Hashable, and cheap to get.
+array_signature = operator.attrgetter("aval", "sharding", "_pjrt_layout")
+
+# A ShapeDtypeStruct's layout, or None. Its `format` would build two objects to say so.
+spec_layout = operator.attrgetter("_dll")
+
+# Of a plain array: its local shards, in the order of `local_devices`.
+shards: Callable[[Any], list[Any]] = operator.attrgetter("_arrays")
+
+
+def local_devices(sharding: Sharding) -> Sequence[Any]:
+    return sharding._addressable_device_assignment  # type: ignore[no-any-return,unused-ignore]
+
+
+def addresses(arrays: Sequence[Any]) -> list[int]:
+    """Of all local shards of these plain arrays."""
+    return [shard.unsafe_buffer_pointer() for array in arrays for shard in array._arrays]
+
+
+def key_data(keys: Any) -> Any:
+    """The plain array inside an array of typed PRNG keys: the same object, not a copy."""
+    return keys._base_array
+
+
+def wrap_keys(data: Any, dtype: Any) -> Any:
+    return jax.random.wrap_key_data(data, dtype=dtype)
+
+
+def key_shape(dtype: Any) -> tuple[int, ...]:
+    """The trailing dimensions, of uint32, that make up one key."""
+    return tuple(dtype._impl.key_shape)
+
+
+def borrow_on_host(arrays: Sequence[Any]) -> list[object]:
+    """Waits for the arrays, and keeps their bytes intact through deletion and donation.
+
+    This is `shard.__dlpack__()` without its 3 µs of Python. The capsule must come from the
+    replicated shard, a second handle: `delete()` destroys the buffer behind the first.
+    """
+    export = _jax.buffer_to_dlpack_managed_tensor
+    return [export(shard._fully_replicated_shard()) for array in arrays for shard in array._arrays]
+
+
+def platform_of(device: Any) -> str:
+    if device.platform == "gpu":
+        return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+    return str(device.platform)
+
+
+def cuda_ordinal(device: Any) -> int:
+    return int(device.local_hardware_id)
+
+
+@functools.partial(jax.jit, keep_unused=True)
+def _after(shard: jax.Array) -> jax.Array:
+    return jnp.zeros((1,), jnp.uint8)
+
+
+def borrow_on_stream(shard: Any, stream: int) -> object:
+    """Makes a CUDA stream wait for the shard's writer. The result keeps its memory alive."""
+    if jax.dtypes.itemsize_bits(shard.dtype) >= 8:
+        return shard.__dlpack__(stream=stream)
+    # DLPack refuses narrow types. Only arrays that no user holds come here, so a reference will do.
+    with plain_context():
+        _after(shard).__dlpack__(stream=stream)
+    return shard
+
+
+def register_ffi(name: str, capsule: object) -> None:
+    jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
+
+
+def context_is_plain() -> bool:
+    return not (
+        config.disable_jit.value
+        or config.debug_nans.value
+        or config.debug_infs.value
+        or not mesh.get_abstract_mesh().empty
+    )
+
+
+@contextlib.contextmanager
+def plain_context(wide: bool = False) -> Iterator[None]:
+    """Turns off the user's settings that would change what our own programs do.
+
+    With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
+    """
+    with (
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.enable_x64(wide or bool(config.enable_x64.value)),
+        jax.transfer_guard("allow"),
+        jax.set_mesh(None),
+    ):
+        yield
+
+
+def host_of(device: Any) -> int:
+    """Equal for devices on one host, as far as JAX can tell."""
+    return int(getattr(device, "partition_index", 0) or 0)
+
+
+def store_client() -> Any:
+    """The client of `jax.distributed`'s key-value store, or None."""
+    return distributed.global_state.client
+
+
+def coordinator_address() -> str | None:
+    return distributed.global_state.coordinator_address
+
+
+def bind_gloo(host: str) -> None:
+    """Makes JAX's CPU collectives listen on this host. Call it before the backend starts."""
+    make = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
+    _jax.make_gloo_tcp_collectives = make  # type: ignore[assignment,unused-ignore]

@@ -1,0 +1,172 @@
+"""Makes destinations safe to write: arrays that nobody else holds, and that no earlier work reads.
+
+A fence is a jitted identity that donates its argument. XLA orders it behind the argument's readers
+and gives the result the same memory, unless NumPy or another transfer can see that: then it copies.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Format, Layout
+
+from jax_xhost import _compat, _placement
+from jax_xhost._aliasing import Ties
+from jax_xhost._leaf import Leaf
+from jax_xhost._trees import ARRAY, SLOT, SPEC, Tree
+
+# Compile time grows faster than the number of operands; each program costs about 6 µs to call.
+BATCH = 128
+
+reallocated = 0
+
+
+def placement(sharding: Any, leaf: Leaf) -> Any:
+    """What to pass as `out_shardings` to keep an array as it lies."""
+    return sharding if leaf.order is None else Format(Layout(leaf.order), sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def _program(where: Any) -> Any:
+    def jax_xhost_fence(arrays: list[jax.Array]) -> list[jax.Array]:
+        return arrays
+
+    return jax.jit(jax_xhost_fence, donate_argnums=0, out_shardings=where)
+
+
+@functools.lru_cache(maxsize=1024)
+def _allocator(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[], Any]:
+    def jax_xhost_reserve() -> Any:
+        if _placement.is_key_dtype(dtype):
+            return _compat.wrap_keys(jnp.zeros(shape, jnp.uint32), dtype)
+        return jnp.zeros(shape, dtype)
+
+    return jax.jit(jax_xhost_reserve, out_shardings=where)
+
+
+def allocate(spec: Any, leaf: Leaf) -> Any:
+    if not leaf.devices:
+        return jax.make_array_from_single_device_arrays(
+            spec.shape, spec.sharding, [], dtype=spec.dtype
+        )
+    return _run(_allocator(leaf.shape, spec.dtype, placement(spec.sharding, leaf)), leaf.bits >= 64)
+
+
+def allocate_like(shard: Any, size: int) -> Any:
+    """A flat array of the shard's dtype, on its device."""
+    return _run(_allocator((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8)
+
+
+def _run(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
+    if not wide and _compat.context_is_plain():
+        return program(*args)
+    with _compat.plain_context(wide):
+        return program(*args)
+
+
+class Fence:
+    """How to fence the leaves of one tree."""
+
+    def __init__(self, tree: Tree, leaves: list[Any], ties: Ties) -> None:
+        tied = {i for i, _ in ties}
+        groups: dict[Any, list[int]] = {}
+        for i in tree.side.held:
+            if tree.kinds[i] is ARRAY and i not in tied:
+                where = placement(tree.plain(leaves, i).sharding, tree.side.leaves[i])
+                groups.setdefault(where, []).append(i)
+        self._tree, self._ties = tree, ties
+        self._batches = []
+        for where, members in groups.items():
+            # Like with like, so that batches repeat and compile once.
+            members.sort(key=lambda i: tree.side.leaves[i].type_text)
+            for start in range(0, len(members), BATCH):
+                self._batches.append((_program(where), members[start : start + BATCH]))
+        self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
+
+    def apply(self, leaves: list[Any]) -> list[Any]:
+        """Consumes the leaves, and returns for each an array: a plain one where it is held."""
+        tree = self._tree
+        arrays = list(leaves)
+        # Allocating can fail, so it comes before anything is consumed.
+        for i in self._others:
+            is_slot = tree.kinds[i] is SLOT
+            arrays[i] = leaves[i]._array if is_slot else allocate(leaves[i], tree.side.leaves[i])
+        for i in tree.key_dtypes:
+            if tree.side.leaves[i].devices:
+                arrays[i] = _compat.key_data(arrays[i])
+        for program, members in self._batches:
+            fenced = _run(program, tree.side.wide, [arrays[i] for i in members])
+            for i, array in zip(members, fenced, strict=False):
+                arrays[i] = array
+        for i in self._others:
+            if tree.kinds[i] is SLOT:
+                leaves[i]._array = None
+        for i, first in self._ties:
+            arrays[i] = arrays[first]
+        return arrays
+
+    def compile(self, leaves: list[Any]) -> None:
+        tree = self._tree
+        with _compat.plain_context(tree.side.wide):
+            for program, members in self._batches:
+                program.lower([tree.plain(leaves, i) for i in members]).compile()
+
+
+_fences: dict[tuple[Tree, Ties], Fence] = {}
+
+
+def fence_for(tree: Tree, leaves: list[Any], ties: Ties) -> Fence:
+    key = (tree, tuple(ties))
+    fence = _fences.get(key)
+    if fence is None:
+        if len(_fences) >= 512:
+            _fences.clear()
+        fence = _fences[key] = Fence(tree, leaves, ties)
+    return fence
+
+
+def _memory_by_leaf(tree: Tree, before: list[int]) -> Iterator[tuple[int, list[int]]]:
+    at = 0
+    for i in tree.side.held:
+        if tree.kinds[i] is not SPEC:
+            count = len(tree.side.leaves[i].devices)
+            yield i, before[at : at + count]
+            at += count
+
+
+def consume(
+    tree: Tree, leaves: list[Any], ties: Ties, before: list[int]
+) -> tuple[list[Any], list[Any], list[int]]:
+    """Fences the leaves, whose memory was at `before`.
+
+    Returns an array for each, those of them that are held here, and their shards' addresses.
+    """
+    global reallocated
+    arrays = fence_for(tree, leaves, ties).apply(leaves)
+    held = arrays if tree.all_held_arrays else [arrays[i] for i in tree.side.held]
+    after = _compat.addresses(held)
+    if after != before:
+        tied = {i for i, _ in ties}
+        for i, memory in _memory_by_leaf(tree, before):
+            if tree.kinds[i] is not ARRAY:
+                continue
+            moved = _compat.addresses([arrays[i]]) != memory
+            reallocated += moved and i not in tied and not tree.side.leaves[i].empty
+            if moved:
+                leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.
+    return arrays, held, after
+
+
+def wrap(tree: Tree, arrays: list[Any], ties: Ties) -> list[Any]:
+    """Turns what `consume` returned back into leaves."""
+    if tree.key_dtypes:
+        arrays = list(arrays)
+        with _compat.plain_context():
+            for i, dtype in tree.key_dtypes.items():
+                if tree.side.leaves[i].devices:
+                    arrays[i] = _compat.wrap_keys(arrays[i], dtype)
+    for i, first in ties:
+        arrays[i] = arrays[first]
+    return arrays

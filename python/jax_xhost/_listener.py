@@ -1,0 +1,4 @@
+class Listener: ...
+
+
+connect = listen = None

@@ -1,0 +1,91 @@
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+PROTOCOL_VERSION: int
+
+_Failure: TypeAlias = tuple[int, str, int, int]  # code, message, peer, cause
+_Channels: TypeAlias = Sequence[tuple[int, bool]]  # peer, whether we send
+_Ties: TypeAlias = Sequence[tuple[int, int]]
+_Ints: TypeAlias = NDArray[np.int64]
+
+class _Store(Protocol):
+    def put(self, key: str, value: str) -> None: ...
+    def try_get(self, key: str) -> str | None: ...
+
+class Side:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        row_major: bool,
+        packed: bool,
+        mode: int,
+        table: bytes,
+        /,
+    ) -> None: ...
+
+class LeafProgram:
+    def __init__(self, pieces: _Ints, bits: int, axis: int, src: Side, dst: Side, /) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        entries: Sequence[tuple[LeafProgram, int, int, int]],
+        channels: _Channels,
+        description: str,
+        cuda: bool,
+        /,
+    ) -> None: ...
+
+class Event:
+    def wait(self, stage: int, seconds: float, /) -> bool | _Failure: ...
+    def cancel(self) -> bool: ...
+    def progress(self) -> tuple[int, int]: ...
+    def expect_hand_back(self, addresses: Sequence[int], /) -> None: ...
+
+class Session:
+    def __init__(
+        self,
+        name: str,
+        rank: int,
+        peer_names: Sequence[str],
+        store: _Store | None,
+        cuda_ordinals: Sequence[int],
+        transport: str,
+        interface: str | None,
+        route_to: str | None,
+        stripes: int,
+    ) -> None: ...
+    @property
+    def troubled(self) -> bool: ...
+    def submit(
+        self,
+        program: Program,
+        user_id: int,
+        tag: str,
+        timeout: float,
+        sources: Sequence[int],
+        destinations: Sequence[int],
+        selections: Sequence[tuple[int, _Ints | None, _Ints | None]],
+        pages: tuple[int, int, int],
+        src_ties: _Ties,
+        dst_ties: _Ties,
+        streams: Sequence[tuple[int, int, int]],
+        /,
+    ) -> Event: ...
+    def connect(self, program: Program, timeout: float, /) -> Event: ...
+    def refuse(self, channels: _Channels, tag: str, reason: str, /) -> None: ...
+    def check(self, channels: _Channels, tag: str, /) -> _Failure | None: ...
+    def collect(self) -> list[int]: ...
+    def next_notice(self) -> tuple[int, int, bytes]: ...
+    def send_note(self, peer: int, note: str, /) -> None: ...
+    def stats(self) -> str: ...
+    def idle_stream(self, device: int, /) -> int: ...
+    def flush(self, seconds: float, /) -> bool: ...
+    def close(self) -> None: ...
+
+def hand_back_handler() -> object: ...
+def probe(transport: str, interface: str | None, route_to: str | None, stripes: int) -> str: ...

@@ -1,0 +1,40 @@
+"""Making slots."""
+
+from typing import Any
+
+from jax_xhost import _aliasing, _buffers, _compat, _fence, _session, _trees
+from jax_xhost._aliasing import Ties
+from jax_xhost._slot import make_slot
+
+
+def _slots(tree: _trees.Tree, arrays: list[Any], ties: Ties) -> Any:
+    slots = [make_slot(array, (_trees.SLOT, _trees.signature(array))) for array in arrays]
+    for i, first in ties:
+        slots[i] = slots[first]
+    return tree.unflatten(slots)
+
+
+def recycle(arrays: Any) -> Any:
+    """Consumes a pytree of arrays, and returns their memory as a pytree of `Slot`s.
+
+    Call it right after dispatching the last computation that reads the arrays: a transfer into the
+    slots waits for the work dispatched up to here, and for none that comes later.
+    """
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("recycle")
+    tree, leaves = _trees.flatten(arrays, "recycle's arrays")
+    _session.reap_all()  # A source whose send has ended is no longer borrowed.
+    before = _compat.addresses(tree.held_arrays(leaves))
+    _buffers.check_not_lent(tree, leaves, before)
+    shared = len(set(before)) < len(before) or len(set(map(id, leaves))) < len(leaves)
+    ties = _aliasing.destination_ties(tree, leaves) if shared else ()
+    fenced, _, _ = _fence.consume(tree, leaves, ties, before)
+    return _slots(tree, _fence.wrap(tree, fenced, ties), ties)
+
+
+def reserve(specs: Any) -> Any:
+    """Allocates a `Slot` for each `jax.ShapeDtypeStruct`, which must have a sharding."""
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("reserve")
+    tree, leaves = _trees.flatten(specs, "reserve's specs")
+    return _slots(tree, list(map(_fence.allocate, leaves, tree.side.leaves)), ())

@@ -1,0 +1,268 @@
+"""Sessions of the core: this job's, which starts at first use, and one for each link."""
+
+import atexit
+import collections
+import contextlib
+import itertools
+import json
+import logging
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax_xhost import _abi, _fence, _native, _placement, _settings, _store
+from jax_xhost._errors import Failure, TransferError, make_error, printable
+from jax_xhost._routes import Place
+from jax_xhost._settings import logger
+from jax_xhost._transfer import Transfer
+
+_COUNTERS = ("transfers", "bytes_sent", "bytes_received")
+
+
+class Session:
+    """Keeps each transfer's memory alive until the core has finished with it."""
+
+    def __init__(
+        self, name: str, rank: int, peer_names: Sequence[str], store: Any, route_to: str | None
+    ) -> None:
+        settings = _settings.current()
+        self.native = _native.Session(
+            name, rank, peer_names, store, _placement.cuda_ordinals(),
+            settings.transport, settings.interface, route_to, settings.stripes,
+        )  # fmt: skip
+        self.here = Place(rank, ())
+        self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
+        self.on_notice: Callable[[int, int, bytes], None] | None = None
+        self.before_flush: Callable[[], None] | None = None
+        self.pending: dict[int, Transfer] = {}
+        self.numbers = itertools.count(1)
+        self.closed = False
+        self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
+        self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
+        self._thread.start()
+        _sessions.append(self)
+
+    def _serve(self) -> None:
+        """Releases sources and logs errors while the program is busy elsewhere."""
+        while (notice := self.native.next_notice())[0] != _abi.CLOSED:
+            kind, _, text = notice
+            try:
+                if kind == _abi.REPORTS:
+                    self.reap()
+                elif kind in (_abi.NOTE, _abi.PEER_LOST) and self.on_notice:
+                    self.on_notice(*notice)
+                elif kind != _abi.NOTE:
+                    level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
+                    logger.log(level, "%s", printable(text.decode(errors="replace")))
+            except Exception:
+                logger.exception("internal error while serving transfers")
+
+    def reap(self) -> None:
+        for number in self.native.collect():
+            if transfer := self.pending.get(number):
+                transfer._refresh()
+
+    def note_failure(self, transfer: Transfer, failure: Failure) -> None:
+        code, message, _, cause = failure
+        if code != _abi.CANCELLED and cause not in self._unreported:
+            self._unreported[cause] = transfer, failure
+            if not transfer._waiters:
+                logger.error("a transfer failed: %s", message)
+
+    def report(self, failure: Failure, dsts: Any) -> TransferError:
+        """The exception for a failure. All errors with its cause now count as reported."""
+        self.reap()
+        self._unreported.pop(failure[3], None)
+        return make_error(failure, self.labels[failure[2]] if failure[2] >= 0 else None, dsts)
+
+    def wait_for_all(self) -> None:
+        for transfer in list(self.pending.values()):
+            transfer._waiters += 1
+            try:
+                transfer._event.wait(_abi.RELEASED, math.inf)
+                transfer._refresh()
+            finally:
+                transfer._waiters -= 1
+
+    def raise_unreported(self) -> None:
+        for transfer, failure in list(self._unreported.values()):
+            raise transfer._error(failure)
+
+    def close(self, flush: bool) -> None:
+        """With `flush`, sends first end under their timeouts. Unmatched receives never do."""
+        if self.closed:
+            return
+        try:
+            if flush:
+                if self.before_flush:
+                    self.before_flush()
+                self.native.flush(math.inf)
+        finally:
+            self.closed = True
+            self.native.close()
+            if self._thread is not threading.current_thread():
+                self._thread.join()
+            if self.on_notice:
+                self.on_notice(_abi.CLOSED, -1, b"")
+            self.on_notice = self.before_flush = None
+            for transfer in list(self.pending.values()):
+                transfer._refresh()
+            counters = json.loads(self.native.stats())
+            _closed_counters.update({name: counters[name] for name in _COUNTERS})
+            with contextlib.suppress(ValueError):
+                _sessions.remove(self)
+
+
+_lock = threading.RLock()
+_job: Session | None = None
+_sessions: list[Session] = []
+_closed_counters: collections.Counter[str] = collections.Counter()
+_epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
+_forked = False
+closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
+
+
+def refuse_if_forked() -> None:
+    if _forked:
+        raise RuntimeError(
+            "jax_xhost cannot be used in a forked child of a process that has used it; transfer in "
+            "the parent, or start the child with multiprocessing's 'spawn'"
+        )
+
+
+def job() -> Session:
+    return _job or _start_job()
+
+
+def _start_job() -> Session:
+    global _job
+    refuse_if_forked()
+    with _lock:
+        if _job is None:
+            here = _placement.place_in_job()
+            names = [f"process {rank}" for rank in range(len(here.hosts))]
+            session = Session(
+                str(_epoch), here.rank, names, _store.JobStore(), _store.coordinator_host()
+            )
+            session.here = here
+            _job = session
+        return _job
+
+
+def reap_all() -> None:
+    for session in list(_sessions):
+        session.reap()
+
+
+def synchronize() -> None:
+    """Waits for all transfers that this process has started, and raises the first unreported error."""
+    sessions = list(_sessions)
+    for session in sessions:
+        session.wait_for_all()
+    for session in sessions:
+        session.raise_unreported()
+
+
+def _release(flush: bool) -> None:
+    with contextlib.ExitStack() as stack:  # Each is closed, even if another is interrupted.
+        for session in list(_sessions):
+            stack.callback(session.close, flush)
+        for close in list(closers):
+            stack.callback(close)
+
+
+def shutdown() -> None:
+    """Synchronizes, then releases every connection, thread and link. A later call starts afresh.
+
+    Processes that go on talking to each other must each call it, equally often.
+    """
+    global _job, _epoch
+    try:
+        synchronize()
+    finally:
+        with _lock:
+            try:
+                _release(flush=False)
+            finally:
+                _job = None
+                _epoch += 1
+                _fence.reallocated = 0
+                _closed_counters.clear()
+                _settings.current.cache_clear()
+
+
+def configure(
+    *, transport: str | None = None, interface: str | None = None, timeout: float | None = None
+) -> None:
+    """Overrides the environment's settings. An argument that is None changes nothing.
+
+    Args:
+        transport: For host memory: "auto", "shm" or "tcp".
+        interface: The name or address of the network interface to listen on.
+        timeout: The default number of seconds without progress after which a transfer fails.
+    """
+    values = _settings.parse(transport, interface, timeout)
+    if values.get("interface"):  # The core checks it, in a session that opens no socket.
+        _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
+    with _lock:
+        for name in ("transport", "interface"):
+            connected = _job is not None and len(_job.labels) > 1
+            if connected and name in values and values[name] != getattr(_settings.current(), name):
+                raise ValueError(
+                    f"the {name} cannot change while connections are open; configure it before the "
+                    f"first transfer, or call shutdown() on every process first"
+                )
+        _settings.update(values)
+
+
+def stats() -> dict[str, Any]:
+    """Counters since the last `shutdown()`, each peer's transport, and pending and recent transfers."""
+    total: dict[str, Any] = {name: _closed_counters[name] for name in _COUNTERS}
+    total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
+    total["listen_address"] = None
+    for session in list(_sessions):
+        own = json.loads(session.native.stats())
+        for name in _COUNTERS:
+            total[name] += own[name]
+        for peer, transport in own["transports"].items():
+            total["transports"][session.labels[int(peer)]] = transport
+        for name in ("pending", "recent"):
+            total[name] += [entry | {"peer": session.labels[entry["peer"]]} for entry in own[name]]
+        if session is _job:
+            total["listen_address"] = own["listen_address"]
+    return total
+
+
+def probe() -> dict[str, Any]:
+    """The address that a session would choose, and which transports it could use, with reasons."""
+    settings = _settings.current()
+    route_to = _store.coordinator_host()
+    return dict(
+        json.loads(
+            _native.probe(settings.transport, settings.interface, route_to, settings.stripes)
+        )
+    )
+
+
+# JAX registered its own handler when it was imported, so this one runs first, while the
+# coordination service and the devices are still there.
+@atexit.register
+def _at_exit() -> None:
+    _release(flush=not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+
+
+def _in_forked_child() -> None:
+    """The core has closed the child's descriptors, and will neither use nor free its sessions."""
+    global _job, _forked, _lock, _inherited
+    _forked = _forked or bool(_sessions or closers)
+    _inherited = list(_sessions)  # Freeing their arrays here could wait for threads that are gone.
+    _job, _lock = None, threading.RLock()
+    _sessions.clear()
+    closers.clear()
+
+
+_inherited: list[Session] = []
+os.register_at_fork(after_in_child=_in_forked_child)
