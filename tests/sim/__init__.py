@@ -85,10 +85,10 @@ def _plant(function: str, nth: int, result: int, forever: bool) -> None:
     library.load().sim_plant(function.encode(), nth, result, forever)
 
 
-def fail(function: str, nth: int = 1, *, forever: bool = False) -> None:
+def fail(function: str, nth: int = 1, *, forever: bool = False, code: int | None = None) -> None:
     """Makes the `nth` call from now fail, and with `forever` every later one."""
-    error = _NCCL_SYSTEM_ERROR if function.startswith("nccl") else _CUDA_ERROR_UNKNOWN
-    _plant(function, nth, error, forever)
+    usual = _NCCL_SYSTEM_ERROR if function.startswith("nccl") else _CUDA_ERROR_UNKNOWN
+    _plant(function, nth, code or usual, forever)
 
 
 def drop(function: str, nth: int = 1, *, forever: bool = False) -> None:
@@ -125,7 +125,10 @@ def send_eagerly(enabled: bool = True) -> None:
 
 
 def silence_peers(enabled: bool = True) -> None:
-    """Makes a lost peer never raise an error. By default the seed decides each time."""
+    """Makes every operation on a lost peer hang without an error.
+
+    By default the seed decides whether it hangs, reports an error, or ends without its bytes.
+    """
     _set("silent_peers", enabled)
 
 

@@ -18,18 +18,24 @@ class Loan:
     _address = None
 
     def __init__(self, shard: jax.Array, stream: int):
-        self._capsule = shard.__dlpack__()
+        bits = jax.dtypes.itemsize_bits(shard.dtype)
+        # DLPack refuses packed types, which the product holds by a plain reference.
+        self._hold = shard.__dlpack__() if bits >= 8 else shard.block_until_ready()
         self._release = library.load().sim_release
         self._pid = os.getpid()
         address = shard.unsafe_buffer_pointer()
         (device,) = shard.devices()
-        if library.load().sim_borrow(address, shard.nbytes, cuda_ordinal(device), stream):
+        size = -(-shard.size * bits // 8)
+        if library.load().sim_borrow(address, size, cuda_ordinal(device), stream):
             self._address = address
 
-    def __del__(self, getpid=os.getpid):
+    def end(self, getpid=os.getpid):
         # A forked child may have inherited the simulator's lock in the locked state.
         if self._address is not None and self._pid == getpid():
             self._release(self._address)
+        self._address = None
+
+    __del__ = end
 
 
 def platform_of(device: jax.Device) -> str:
