@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from harness import assert_equal, over, pattern
+from harness import assert_equal, compilations, over, pattern
 from harness.arrays import place
 
 
@@ -43,3 +43,11 @@ def test_one_wrong_bit_is_seen():
     values.view(np.uint8)[1234] ^= 1
     with pytest.raises(AssertionError, match="from byte 1234 to byte 1234"):
         assert_equal(array, values)
+
+
+def test_compilations_are_seen():
+    double = jax.jit(lambda x: 2 * x)
+    for expected in 1, 0:
+        with compilations() as compiled:
+            double(np.float32(1))
+        assert len(compiled) == expected

@@ -37,10 +37,19 @@ Processes of a test's own
 library under test.
 """
 
-from harness.arrays import assert_equal, holds, pattern, pointers
+from harness.arrays import SIZES, assert_equal, holds, pattern, pointers
 from harness.group import Group
 from harness.member import Member
-from harness.probes import KIB, MIB, captured_logs, eventually, resources, stopwatch
+from harness.probes import (
+    KIB,
+    MIB,
+    captured_logs,
+    compilations,
+    eventually,
+    in_background,
+    resources,
+    stopwatch,
+)
 from harness.routes import DEFAULT, EVERY, HOST, IN_JOB, LINKS, ROUTES, Route, over
 
 __all__ = [
@@ -52,13 +61,16 @@ __all__ = [
     "LINKS",
     "MIB",
     "ROUTES",
+    "SIZES",
     "Group",
     "Member",
     "Route",
     "assert_equal",
     "captured_logs",
+    "compilations",
     "eventually",
     "holds",
+    "in_background",
     "over",
     "pattern",
     "pointers",

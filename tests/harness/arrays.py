@@ -6,6 +6,13 @@ import jax
 import ml_dtypes
 import numpy as np
 
+from harness.probes import KIB, MIB
+
+# Byte counts on each side of every size at which the engine or a transport changes its method:
+# inline copy, ring slice, chunk, whole ring and striping, and NCCL operation.
+THRESHOLDS = (16 * KIB, 256 * KIB, MIB, 4 * MIB, 8 * MIB)
+SIZES = (0, 1, 63, *(threshold + step for threshold in THRESHOLDS for step in (-1, 0, 1)))
+
 
 def bits_of(dtype):
     """The width of one element on the device; NumPy gives narrower types a whole byte."""
@@ -87,3 +94,27 @@ def assert_equal(tree, expected):
                     f"bytes differ, from byte {first} to byte {wrong[-1]}: "
                     f"{got[first : first + 8]} should be {want[first : first + 8]}"
                 )
+
+
+def small_numbers(shape, dtype, seed=0):
+    """Whole numbers whose short sums are exact in every numeric dtype."""
+    real, imaginary = np.random.default_rng(seed).integers(0, 8, (2, *shape))
+    return np.asarray(real + 1j * imaginary if np.dtype(dtype).kind == "c" else real).astype(dtype)
+
+
+def scattered(new, old, src_index=None, dst_index=None, axis=0, accumulate=False):
+    """What a transfer of the tree `new` into the tree `old` must give, computed by NumPy."""
+
+    def leaf(new, old):
+        if src_index is None and dst_index is None:
+            return old + new if accumulate else new
+        result = old.copy()
+        source, target = np.moveaxis(new, axis, 0), np.moveaxis(result, axis, 0)
+        rows = source[slice(None) if src_index is None else src_index]
+        positions = np.arange(len(target))[slice(None) if dst_index is None else dst_index]
+        for position, row in zip(positions, rows, strict=True):
+            target[position] = target[position] + row if accumulate else row
+        return result
+
+    with np.errstate(over="ignore"):
+        return jax.tree.map(leaf, new, old)

@@ -73,6 +73,7 @@ class Group:
 
     `jobs` gives each job's number of processes; a job of one runs without jax.distributed. By
     default there is one job, or for a link route two, with the last process alone in the second.
+    `run` links two jobs itself; with more, the body opens the links that it wants.
     `hosts`, `commands` and `env` are one value for all ranks, or a list with one for each.
     """
 

@@ -31,6 +31,7 @@ class Member:
     def __init__(self, rank, jobs, host, connection):
         self.rank = rank
         self.size = sum(jobs)
+        self.jobs = jobs
         self.host = host  # this process's own address
         starts = np.cumsum([0, *jobs]).tolist()
         self.job = max(job for job in range(len(jobs)) if starts[job] <= rank)
@@ -142,15 +143,22 @@ class Member:
         """Starts moving a tree of NumPy arrays from one place into zeros at another."""
         return self.start(self.array(values, sender), self.zeros_like(values, receiver), **options)
 
-    def open_link(self):
-        """Joins job 0, which listens, to job 1."""
+    def greet(self, first=0, second=1, **options):
+        """Makes first contact in both directions, which on GPU waits for both ends."""
+        for sender, receiver in [(first, second), (second, first)]:
+            self.move(np.zeros(1, np.int32), sender, receiver, **options).wait()
+
+    def open_link(self, job=1):
+        """Joins job 0, which listens, to another. Every rank of the group makes this call."""
         if self.job == 0:
             host = f"[{self.host}]" if ":" in self.host else self.host
             with jax_xhost.listen(f"{host}:0", secret=SECRET) as listener:
                 self.gather(listener.address)
                 self.link = listener.accept()
         else:
-            self.link = jax_xhost.connect(self.gather()[0], secret=SECRET)
+            address = self.gather()[0]
+            if self.job == job:
+                self.link = jax_xhost.connect(address, secret=SECRET)
 
     def start_afresh(self):
         """What a program does to go on after a TransferError: shutdown(), or a new link."""

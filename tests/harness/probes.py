@@ -1,13 +1,17 @@
 """Observing a process from the outside of the library: time, logs and kernel resources."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import gc
 import logging
 import os
 import pathlib
+import threading
 import time
 import types
+
+import jax
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -28,6 +32,20 @@ def stopwatch():
     return lambda: time.monotonic() - start
 
 
+def in_background(function, *args, **kwargs):
+    """Calls a function on a thread that does not keep the process alive; returns its Future."""
+    future = concurrent.futures.Future()
+
+    def call():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
 @contextlib.contextmanager
 def captured_logs(level=logging.WARNING):
     """Yields the list of the library's log messages at `level` or above, as it grows."""
@@ -43,6 +61,22 @@ def captured_logs(level=logging.WARNING):
     finally:
         logger.removeHandler(handler)
         logger.setLevel(previous)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program that JAX compiles."""
+    compiled = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def status_bytes(field):

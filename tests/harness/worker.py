@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG = 1
 def begin(me, route):
     me.route = route
     jax_xhost.configure(transport=route.setting, timeout=TIMEOUT)
-    if route.link:
+    if route.link and len(me.jobs) == 2:
         me.open_link()
 
 

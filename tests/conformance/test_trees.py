@@ -1,0 +1,142 @@
+"""How leaves pair up, what a leaf may be, and who has to make the call."""
+
+import collections
+import dataclasses
+
+import jax
+import numpy as np
+
+import jax_xhost
+from harness import IN_JOB, assert_equal, holds, over, pattern, pointers
+
+Reversed = collections.namedtuple("Reversed", ["weight", "bias"])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    weight: object
+    bias: object
+    name: str = dataclasses.field(metadata={"static": True})
+
+
+def test_leaves_pair_by_path_whatever_the_containers(pair):
+    @pair.run
+    def _(me):
+        # Equal shapes, so that pairing by position would go unnoticed but for the values.
+        a, b, c, d = (pattern(8, seed=seed) for seed in range(4))
+        src = {"layers": [{"bias": a, "weight": b}, Layer(c, d, "trainer")], "unused": None}
+        expected = {"layers": (Reversed(b, a), Layer(c, d, "sampler"))}
+        dst = me.zeros_like(expected, 1)
+        result = me.transfer(me.array(src, 0), dst)
+        if me.rank == 1:
+            assert jax.tree.structure(result) == jax.tree.structure(expected)
+            assert_equal(result, expected)
+
+
+@over(*IN_JOB)
+def test_each_process_may_use_its_own_containers(pair):
+    @pair.run
+    def _(me):
+        weight, bias = pattern(8, seed=1), pattern(8, seed=2)
+        values = Reversed(weight, bias) if me.rank else {"weight": weight, "bias": bias}
+        result = me.move(values).result()
+        if me.rank == 1:
+            assert_equal(result, values)
+
+
+@over(*IN_JOB)
+def test_empty_trees(pair):
+    @pair.run
+    def _(me):
+        assert jax_xhost.transfer({}, {}) == {}
+        assert jax_xhost.transfer({"a": None, "b": []}, {"c": ()}) == {"c": ()}
+        assert jax_xhost.transfer(None, None) is None
+
+
+@over(*IN_JOB)
+def test_the_result_has_the_destinations_sharding_in_every_process(pair):
+    @pair.run
+    def _(me):
+        values = pattern(8)
+        dst = me.zeros_like(values, me.sharding([1], ["x"]))
+        result = jax_xhost.transfer(me.array(values, 0), dst)
+        assert isinstance(result, jax.Array)
+        assert (result.shape, result.dtype, result.sharding) == (dst.shape, dst.dtype, dst.sharding)
+        assert holds(result) == (me.rank == 1)
+
+
+@over(*IN_JOB)
+def test_the_other_side_may_be_described_by_a_spec(pair):
+    @pair.run
+    def _(me):
+        values = pattern(8)
+        if me.rank == 0:
+            jax_xhost.transfer(me.array(values, 0), me.spec(values, 1))
+        else:
+            assert_equal(jax_xhost.transfer(me.spec(values, 0), me.zeros_like(values, 1)), values)
+
+
+def test_destinations_may_be_arrays_slots_and_specs_at_once(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(8, seed=seed) for seed in range(4)]
+        array, recycled = me.zeros_like(values[:2], 1)
+        reserved, spec = me.spec(values[2:], 1)
+        if me.rank == 1:
+            recycled, reserved = jax_xhost.recycle(recycled), jax_xhost.reserve(reserved)
+        result = me.transfer(me.array(values, 0), [array, recycled, reserved, spec])
+        if me.rank == 1:
+            assert_equal(result, values)
+            assert all(leaf.sharding == spec.sharding for leaf in result)
+
+
+@over(*IN_JOB)
+def test_a_bystander_may_make_the_call_or_skip_it(trio):
+    @trio.run
+    def _(me):
+        for step, bystander_calls in enumerate([True, False, True]):
+            values = pattern(8, seed=step)
+            if me.rank != 2 or bystander_calls:
+                result = me.move(values).result()
+            if me.rank == 1:
+                assert_equal(result, values)
+        if me.rank == 2:
+            assert jax_xhost.stats()["transports"] == {}
+        # The calls that it sat out have not shifted its own channels.
+        result = me.move(values, 0, 2).result()
+        if me.rank == 2:
+            assert_equal(result, values)
+
+
+def copy_locally(me, destination):
+    values = pattern((64, 32))
+    src, dst = me.array(values, me.rank), me.zeros_like(values, (me.rank, destination))
+    before = pointers(dst)
+    result = jax_xhost.transfer(src, dst)
+    jax_xhost.synchronize()
+    assert_equal([src, result], [values, values])
+    assert pointers(result) == before
+    stats = jax_xhost.stats()
+    assert (stats["transfers"], stats["bytes_sent"], stats["bytes_received"]) == (1, 0, 0)
+
+
+@over("shm", "nccl")
+def test_a_copy_on_one_device(pair):
+    pair.run(copy_locally, 0)
+
+
+@over("shm", "nccl")
+def test_a_copy_between_two_devices_of_a_process(pair):
+    pair.run(copy_locally, 1)
+
+
+@over("shm", "nccl")
+def test_a_single_process_without_jax_distributed(route, shared_group):
+    @shared_group(route, 1).run
+    def _(me):
+        assert not jax.distributed.is_initialized()
+        copy_locally(me, 0)
+        uncommitted = jax.numpy.arange(8)
+        result = jax_xhost.transfer(uncommitted, jax.numpy.zeros_like(uncommitted))
+        assert_equal(result, np.arange(8, dtype=np.int32))

@@ -1,0 +1,137 @@
+"""Sockets and network namespaces for tests. Traffic stays on loopback or inside the namespaces."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+
+def dial(address):
+    host, port = address.rsplit(":", 1)
+    return socket.create_connection((host.strip("[]"), int(port)), timeout=30)
+
+
+def read_until_closed(connection):
+    received = b""
+    with contextlib.suppress(ConnectionError):
+        while chunk := connection.recv(65536):
+            received += chunk
+    return received
+
+
+def answer_to(address, message):
+    """What a server says to `message` before it hangs up, which it must."""
+    with dial(address) as connection:
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(message)
+        return read_until_closed(connection)
+
+
+def needs_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError as error:
+        pytest.skip(f"no IPv6 loopback: {error}")
+
+
+class Relay(contextlib.AbstractContextManager):
+    """Forwards connections to `target`, records what passes, and may alter what the client says."""
+
+    def __init__(self, target, alter=lambda data: data):
+        self.from_client, self.from_server = b"", b""
+        self._target, self._alter = target, alter
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def __exit__(self, *details):
+        self._closing = True
+        self._thread.join()
+        self._server.close()
+
+    def _run(self):
+        partners, clients = {}, set()
+        while not self._closing:
+            for ready in select.select([self._server, *partners], [], [], 0.02)[0][:1]:
+                if ready is self._server:
+                    client, server = ready.accept()[0], dial(self._target)
+                    partners |= {client: server, server: client}
+                    clients.add(client)
+                elif not self._forward(ready, partners[ready], ready in clients):
+                    partners.pop(partner := partners.pop(ready)).close()
+                    partner.close()
+        for connection in partners:
+            connection.close()
+
+    def _forward(self, source, sink, from_client):
+        try:
+            data = source.recv(65536)
+            if from_client:
+                self.from_client += data
+            else:
+                self.from_server += data
+            sink.sendall(self._alter(data) if from_client and data else data)
+        except ConnectionError:
+            return False
+        return bool(data)
+
+
+class TwoHosts:
+    """Two network namespaces, joined by a veth pair and to nothing else."""
+
+    interface = "wire0"
+    addresses = ("192.0.2.1", "192.0.2.2")
+
+    def __init__(self):
+        self.names = [f"jax-xhost-test-{os.getpid()}-{host}" for host in range(2)]
+
+    def __enter__(self):
+        try:
+            for name in self.names:
+                self._run("ip", "netns", "add", name)
+            ends = [["name", self.interface, "netns", name] for name in self.names]
+            self._run("ip", "link", "add", *ends[0], "type", "veth", "peer", *ends[1])
+            for name, address in zip(self.names, self.addresses, strict=True):
+                self._run("ip", "-n", name, "addr", "add", f"{address}/30", "dev", self.interface)
+                for interface in "lo", self.interface:
+                    self._run("ip", "-n", name, "link", "set", interface, "up")
+        except OSError as error:
+            self.__exit__()
+            pytest.skip(f"cannot make network namespaces (needs root and iproute2): {error}")
+        return self
+
+    def __exit__(self, *details):
+        for name in self.names:
+            with contextlib.suppress(OSError):
+                self._run("ip", "netns", "delete", name)
+
+    @staticmethod
+    def _run(*command):
+        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+        if result.returncode:
+            raise OSError(f"{' '.join(command)}: {result.stderr.strip()}")
+
+    def placement(self):
+        """Group's arguments for one rank on each host."""
+        commands = [("ip", "netns", "exec", name, sys.executable) for name in self.names]
+        return {"hosts": list(self.addresses), "commands": commands}
+
+    def limit_rate(self, rate):
+        """Limits what leaves host 0 to a rate such as "40mbit", or lifts the limit with None."""
+        qdisc = ["tbf", "rate", rate, "burst", "128k", "latency", "100ms"] if rate else ["pfifo"]
+        self._run(
+            "tc", "-n", self.names[0], "qdisc", "replace", "dev", self.interface, "root", *qdisc
+        )
+
+    def cut(self):
+        """Drops every packet in both directions, and tells neither host."""
+        for name in self.names:
+            drop = ["root", "pfifo", "limit", "0"]
+            self._run("tc", "-n", name, "qdisc", "replace", "dev", self.interface, *drop)

@@ -1,0 +1,75 @@
+"""A Flax NNX model's state moves between differently partitioned copies of the model."""
+
+import jax
+import numpy as np
+
+from harness import IN_JOB, over, pointers
+from harness.arrays import place
+
+
+def build(seed):
+    from flax import nnx
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.embed = nnx.Embed(16, 8, rngs=rngs)
+            self.hidden = nnx.Linear(8, 8, rngs=rngs)
+            self.dropout = nnx.Dropout(0.5, rngs=rngs)
+            self.head = nnx.Embed(16, 8, rngs=rngs)
+            self.head.embedding = self.embed.embedding
+
+        def __call__(self, tokens):
+            return self.head.attend(self.dropout(self.hidden(self.embed(tokens))))
+
+    return Model(nnx.Rngs(seed))
+
+
+def is_key(leaf):
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def partition(me, state, rank, matrix_spec):
+    """The state on the two devices of `rank`, or its description in the other process."""
+
+    def leaf(value):
+        sharding = me.sharding([(rank, 0), (rank, 1)], matrix_spec if value.ndim == 2 else ())
+        if rank != me.rank:
+            return me.spec(value, sharding)
+        if is_key(value):
+            return jax.random.wrap_key_data(place(jax.random.key_data(value), sharding))
+        return place(value, sharding)
+
+    return jax.tree.map(leaf, state)
+
+
+@over(*IN_JOB, "link")
+def test_a_model_with_tied_weights_and_rng_state_gives_the_same_outputs(pair):
+    def body(me):
+        from flax import nnx
+
+        def outputs(state):
+            # On one device, so that no collective is needed and sums run in one order.
+            local = jax.device_put(state, jax.local_devices()[0])
+            model = nnx.merge(graph, local)
+            assert model.head.embedding is model.embed.embedding
+            return np.stack([model(np.arange(6)) for _ in range(2)])
+
+        def weights(state):
+            return [leaf for leaf in jax.tree.leaves(state) if not is_key(leaf)]
+
+        model = build(seed=me.rank)
+        for _ in range(me.rank + 1):  # so that the RNG counters differ as well as the keys
+            model(np.arange(6))
+        graph, state = nnx.split(model)
+        assert any(is_key(leaf) for leaf in jax.tree.leaves(state))
+        own = outputs(state)
+        trainer, sampler = partition(me, state, 0, ["x"]), partition(me, state, 1, [None, "x"])
+        before = pointers(weights(sampler))
+        result = me.transfer(trainer, sampler)
+        if me.rank == 0:
+            return own
+        assert pointers(weights(result)) == before
+        assert not np.array_equal(own, outputs(result))
+        return outputs(result)
+
+    np.testing.assert_array_equal(*pair.run(body))

@@ -1,0 +1,104 @@
+"""Long runs leak nothing, idle costs nothing, and a crowd on few cores finishes.
+
+JAX_XHOST_TEST_SOAK sets the number of transfers.
+"""
+
+import os
+import time
+
+import jax
+from jax._src import distributed
+
+import jax_xhost
+from harness import HOST, MIB, assert_equal, over, pattern, resources
+
+TRANSFERS = int(os.environ.get("JAX_XHOST_TEST_SOAK", "3000"))
+
+
+def store_keys():
+    client = distributed.global_state.client
+    keys = client.key_value_dir_get_bytes("jax_xhost") if client else []
+    assert keys or not client, "the library's keys have moved"
+    return len(keys)
+
+
+def test_a_new_tag_for_every_transfer_leaks_nothing(pair):
+    def body(me):
+        values = pattern(8)
+        srcs = [me.array(values, rank) for rank in (0, 1)]
+        dsts = [me.zeros_like(values, 1 - rank) for rank in (0, 1)]
+
+        def exchange(numbers):
+            for n in numbers:
+                # Long tags, so that keeping them would show in a short run too.
+                result = me.transfer(srcs[n % 2], dsts[n % 2], tag=f"{n:01000}")
+                if me.rank != n % 2:
+                    dsts[n % 2] = result
+            me.barrier()
+            return resources(), store_keys(), len(jax.live_arrays())
+
+        before, *counts_before = exchange(range(-600, 0))
+        after, *counts_after = exchange(range(TRANSFERS))
+        print(f"{TRANSFERS} transfers: {before} {counts_before} to {after} {counts_after}")
+        assert_equal(dsts[1 - me.rank], values)
+        assert counts_after == counts_before
+        assert (after.descriptors, after.mappings) == (before.descriptors, before.mappings)
+        assert after.threads <= before.threads + 2  # JAX's gRPC pool breathes
+        assert after.memory - before.memory < 2 * MIB
+
+    pair.run(body, deadline=120 + TRANSFERS / 100)
+
+
+@over(*HOST, "tcp-striped")
+def test_shutdown_releases_everything(pair):
+    @pair.run
+    def _(me):
+        def cycle():
+            me.move(pattern(3 * MIB)).wait()
+            me.barrier()
+            busy, keys = resources(), store_keys()
+            me.barrier()
+            jax_xhost.shutdown()
+            return busy, resources(), keys
+
+        (busy, first, first_keys), *_, (_, last, last_keys) = [cycle() for _ in range(8)]
+        assert last.descriptors == first.descriptors < busy.descriptors
+        assert last.mappings == first.mappings
+        assert last.threads <= first.threads + 2
+        assert last_keys == first_keys
+
+
+@over(*HOST, "tcp-striped", "link")
+def test_waiting_and_idling_do_not_spin(pair):
+    @pair.run
+    def _(me):
+        values = pattern(3 * MIB)
+        me.move(values).wait()
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        me.barrier()
+        start = time.process_time()
+        if me.rank == 0:
+            time.sleep(0.6)
+        me.transfer(src, dst)
+        assert time.process_time() - start < 0.15
+
+
+@over(*HOST)
+def test_eight_processes_exchange_all_to_all(route, shared_group):
+    @shared_group(route, 8, 1).run
+    def _(me):
+        everyone = range(me.size)
+        for round_ in range(3):
+            transfers = {
+                peer: me.move(pattern(MIB // 4, seed=[round_, *ends]), *ends)
+                for peer in everyone
+                if peer != me.rank
+                for ends in [(me.rank, peer), (peer, me.rank)]
+            }
+            for peer, transfer in transfers.items():
+                assert_equal(transfer.result(), pattern(MIB // 4, seed=[round_, peer, me.rank]))
+
+        values = pattern((1024, 1024))
+        rows, columns = me.sharding(everyone, ["x"]), me.sharding(everyone, [None, "x"])
+        assert_equal(me.move(values, rows, columns).result(), values)
+        assert len(jax_xhost.stats()["transports"]) == me.size - 1
