@@ -94,6 +94,8 @@ def _report(error: BaseException) -> int:
     ours = {__file__, runpy.run_path.__code__.co_filename}
     while frames is not None and frames.tb_frame.f_code.co_filename in ours:
         frames = frames.tb_next
+    # Exit handlers read these to learn how the script ended.
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
     sys.excepthook(type(error), error.with_traceback(frames), frames)
     return 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
 

@@ -10,7 +10,7 @@ import jax
 import jax_xhost
 from jax_xhost.cli import _machine
 from jax_xhost.cli._arguments import KIB, MIB, add_platform
-from jax_xhost.cli._launcher import INTERRUPTED, Job, function
+from jax_xhost.cli._launcher import Job, function
 from jax_xhost.cli._team import Team
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case
@@ -65,8 +65,8 @@ def _self_test(transport: str, platform: str) -> bool:
     if failure is None:
         _show("self-test", f"{transport}: passed, in both directions and in place")
         return True
-    if failure.status == INTERRUPTED:
-        raise KeyboardInterrupt
+    if failure.stopped:
+        sys.exit(failure.status)
     _show("self-test", f"{transport}: FAILED, {failure.reason}")
     print(*lines, sep="\n")
     return False

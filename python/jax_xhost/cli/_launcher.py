@@ -36,6 +36,8 @@ class Failure(NamedTuple):
 
     status: int
     reason: str
+    # Whether a signal to the launcher was the cause, and not a fault of the job.
+    stopped: bool = False
 
 
 def script(path: str, args: Sequence[str] = ()) -> list[str]:
@@ -136,7 +138,7 @@ class Job:
             self._kill()
         if self._signals:
             first = signal.Signals(self._signals[0])
-            return Failure(128 + first, f"stopped by {first.name}")
+            return Failure(128 + first, f"stopped by {first.name}", stopped=True)
         return failure
 
     def _spawn(self, command: Sequence[str], *descriptors: int) -> None:

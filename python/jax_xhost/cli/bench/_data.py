@@ -18,7 +18,8 @@ Side = Literal["source", "destination"]
 
 def on_device(process: int, slot: int = 0) -> Sharding:
     device = jax.local_devices(process_index=process)[slot]
-    return jax.sharding.make_single_device_sharding(device)
+    sharding: Sharding = jax.sharding.make_single_device_sharding(device)
+    return sharding
 
 
 def placement(case: Case, process: int, side: Side) -> Sharding:

@@ -149,7 +149,7 @@ class Ppermute(Lane):
         self._unread = self.wrap(_data.blank(shapes, self.here))
         # `ppermute` fills the sender's output with zeros, so each direction has its own.
         self._zeros = self.wrap(_data.blank(shapes, self.here))
-        self._dsts = self.wrap(_data.blank(shapes, self.here))
+        self._dsts: Leaves = self.wrap(_data.blank(shapes, self.here))
         programs = [self._compile(source) for source in (0, 1)]
         self._send, self._receive = programs[context.me], programs[context.peer]
 

@@ -36,7 +36,8 @@ class Xhost(Method):
             for side in ("source", "destination")
         )
         self._dsts = _tree(_data.destinations(case))
-        self._read, self._written = case.page_indices() if case.kind == "pages" else (None, None)
+        indices: Any = case.page_indices() if case.kind == "pages" else (None, None)
+        self._read, self._written = indices
         self._only_enqueues = jax.default_backend() != "cpu"
 
     def load(self, sources: Leaves) -> None:

@@ -10,9 +10,11 @@ from jax_xhost.cli.bench._method import Context, Method
 
 
 def over(lane: type[Lane], context: Context, case: Case) -> Method:
-    kinds = {"whole": _Whole, "pages": _Pages, "reshard": _Reshard}
-    method: Method = kinds[case.kind](context, case, lane)
-    return method
+    if case.kind == "pages":
+        return _Pages(context, case, lane)
+    if case.kind == "reshard":
+        return _Reshard(context, case, lane)
+    return _Whole(context, case, lane)
 
 
 class _Whole(Method):

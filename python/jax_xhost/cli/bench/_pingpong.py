@@ -41,7 +41,7 @@ TIMED_SEED, CHECKED_SEED = 1, 2
 def start_afresh() -> None:
     """Drops connections and compiled programs, so that the next call is a first call."""
     jax_xhost.shutdown()
-    jax.clear_caches()  # type: ignore[no-untyped-call]
+    jax.clear_caches()
     gc.collect()
 
 

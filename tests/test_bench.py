@@ -1,0 +1,169 @@
+"""The benchmark measures what it says and notices wrong bytes. Nothing here asserts a speed."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+from jax_xhost.cli import main
+from jax_xhost.cli._arguments import KIB, MIB
+from jax_xhost.cli._launcher import reserved_port
+from jax_xhost.cli.bench import _cases, _data, _network, _pingpong
+from jax_xhost.cli.bench._method import Unavailable
+from jax_xhost.cli.bench._options import JAX_METHODS
+
+COMMAND = [sys.executable, "-m", "jax_xhost", "bench", "--quick"]
+ENV = os.environ | {"JAX_PLATFORMS": "cpu"}
+
+
+def bench(folder, *args):
+    """The printed report, and the results in the JSON file."""
+    path = folder / "bench.json"
+    done = subprocess.run(
+        [*COMMAND, "--json", path, *args], env=ENV, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, json.loads(path.read_text())["results"]
+
+
+def measured(result):
+    return {row["method"]: row for row in result["rows"] if "skipped" not in row}
+
+
+def test_every_method_on_every_ping_pong_workload(tmp_path):
+    workloads = ["sweep", "small", "model", "reshard", "pages"]
+    plot = tmp_path / "sweep.png"
+    text, results = bench(
+        tmp_path, "--transports", "tcp", "--workloads", ",".join(workloads), "--plot", plot
+    )
+    assert [result["workload"] for result in results] == ["sweep", *workloads]
+    for result in results:
+        rows = measured(result)
+        assert result["transport"] == "tcp"
+        assert rows.keys() >= {"xhost", *JAX_METHODS, "memcpy", "socket"}
+        assert ("mpi4jax" in rows) == (importlib.util.find_spec("mpi4jax") is not None)
+        assert len({row["bytes"] for row in rows.values()}) == 1
+        assert all(row["wrong"] == 0 and 0 < row["p50"] <= row["p99"] for row in rows.values())
+        fastest = min(rows[name]["p50"] for name in JAX_METHODS)
+        assert result["ratios"]["JAX"] == pytest.approx(fastest / rows["xhost"]["p50"])
+        assert f"{result['ratios']['JAX']:.2f}x" in text
+        assert ("contiguous" in result["ratios"]) == (result["workload"] in ("reshard", "pages"))
+    assert "jaxlib" in text and "loopback" in text
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_workloads_of_this_library_alone(tmp_path):
+    _, results = bench(
+        tmp_path, "--transports=shm", "--methods=xhost", "--workloads=leaves,link,memory,crowd"
+    )
+    leaves, link, memory, *crowds = results
+    assert {result["transport"] for result in results} == {"shm"}
+    assert all(row["wrong"] == 0 for result in results for row in result["rows"])
+    assert [row["leaves"] for row in leaves["rows"]] == [400, 40]
+    assert list(link["ratios"]) == ["link / in-job rate"]
+    assert list(measured(memory)) == ["contiguous", "reshard"]
+    for row in memory["rows"]:
+        assert max(row["sender_growth"], row["receiver_growth"]) < row["bytes"]
+    assert [len(crowd["ratios"]) for crowd in crowds] == [2, 2]
+
+
+def test_the_pipeline_crosses_a_limited_link(tmp_path):
+    try:
+        with _network.two_hosts(500):
+            pass
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    _, [result] = bench(tmp_path, "--workloads=pipeline", "--large=256KiB", "--link-rate=100")
+    rows = measured(result)
+    assert "namespaces at 100 Mbit/s" in result["title"] and result["transport"] == "tcp"
+    # No load on the machine can make the link faster than its limit.
+    assert rows["transfer"]["step"] > 0.8 * 256 * KIB * 8 / 100e6
+    assert [rows[name]["wrong"] for name in ("slots", "plain", "device_put")] == [0, 0, 0]
+    assert len(result["ratios"]) == 3
+
+
+def test_under_another_launcher():
+    with reserved_port() as port:
+        command = [*COMMAND, f"--coordinator=127.0.0.1:{port}", "--workloads=sweep,link"]
+        command += ["--methods=xhost,socket", "--sizes=4KiB"]
+        processes = [
+            subprocess.Popen([*command, f"--process-id={i}"], env=ENV, stdout=subprocess.PIPE)
+            for i in range(2)
+        ]
+        try:
+            first, second = (process.communicate(timeout=200)[0].decode() for process in processes)
+        finally:
+            for process in processes:
+                process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    assert "4 KiB, over shm" in first and "link is skipped" in first and "loopback" in first
+    assert "4 KiB" not in second
+
+
+def test_wrong_elements_are_counted():
+    case = _cases.Case(((), (5, 7), (5, 7)))
+    arrays = _data.sources(case, seed=1)
+    assert _data.wrong_elements(case, arrays, seed=1) == 0
+    assert _data.wrong_elements(case, arrays, seed=2) == 71
+    assert _data.wrong_elements(case, _data.destinations(case), seed=1) == 71
+    assert _data.wrong_elements(case, [arrays[0], arrays[2], arrays[1]], seed=1) == 70
+    assert _data.wrong_elements(case, [*arrays[:2], arrays[2].at[3, 4].add(1)], seed=1) == 1
+
+
+def test_wrong_pages_are_counted():
+    case = _cases.Case(((8, 16),), "pages")
+    [source], (read, written) = _data.sources(case, seed=1), case.page_indices()
+    right = jnp.zeros_like(source).at[written].set(source[read])
+    untouched = min(set(range(8)) - set(written))
+    assert _data.wrong_elements(case, [right], seed=1) == 0
+    assert _data.wrong_elements(case, [right.at[written[0]].set(0)], seed=1) == 16
+    assert _data.wrong_elements(case, [right.at[untouched, 0].set(1)], seed=1) == 1
+
+
+def test_cases_have_the_sizes_that_they_claim():
+    shapes = _cases.model_shapes(256 * MIB)
+    assert len(shapes) == 707
+    assert _cases.Case(tuple(shapes.values())).nbytes == pytest.approx(256 * MIB, rel=0.02)
+    assert _cases.rows_to_columns(256 * MIB).shapes == ((8192, 8192),)
+    assert _cases.rows_to_columns(192 * KIB).nbytes == 192 * KIB
+
+
+def test_ratios_above_one_mean_that_this_library_is_faster():
+    times = {"xhost": 2.0, "pull": 10.0, "device_put": 30.0, "memcpy": 1.0}
+    rows = [{"method": method, "p50": p50} for method, p50 in times.items()]
+    assert _pingpong.ratios("sweep", rows) == {"memcpy": 0.5, "JAX": 5.0, "device_put": 15.0}
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--workloads sweeps", "choose from sweep"),
+        ("--methods xhost,ucx", "'ucx' is unknown"),
+        ("--sizes 1KB", "such as 16MiB"),
+        ("--sizes 3", "multiples of 4"),
+        ("--large 1KiB", "multiples of 64KiB"),
+        ("--seconds nan", "not a duration"),
+        ("--crowd 5", "even"),
+        ("--json no/such/folder.json", "cannot write"),
+        ("--plot sweep.txt", ".png"),
+        ("--plot sweep.png --workloads pages", "add sweep"),
+        ("--process-id 0", "give both"),
+        ("--coordinator localhost --process-id 0", "HOST:PORT"),
+        ("--distributed --transports shm,tcp", "one transport"),
+    ],
+)
+def test_bad_arguments_are_explained(args, message, capsys):
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(["bench", *args.split()]))
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err
+
+
+def test_plot_without_matplotlib_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert main(["bench", "--plot", "sweep.png"]) == 2
+    assert "pip install matplotlib" in capsys.readouterr().err

@@ -1,0 +1,96 @@
+"""Runs every example as its docstring says, with a tiny model in place of the download."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def python(*args, **env):
+    env = os.environ | {"JAX_PLATFORMS": "cpu"} | env
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+
+
+def launch(processes, *args, **env):
+    done = python("-m", "jax_xhost", "run", "-n", processes, *args, **env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def tiny_gpt2(tmp_path_factory):
+    shapes = {
+        "wte.weight": (37, 8),
+        "h.0.ln_1.weight": (8,),
+        "h.0.attn.bias": (1, 1, 4, 4),
+        "h.0.attn.c_attn.weight": (8, 24),
+        "h.0.attn.c_attn.bias": (24,),
+        "h.0.mlp.c_proj.weight": (32, 8),
+    }
+    random = np.random.default_rng(0)
+    path = tmp_path_factory.mktemp("gpt2") / "model.safetensors"
+    save_file({name: random.random(shape, np.float32) for name, shape in shapes.items()}, path)
+    return path
+
+
+@pytest.mark.parametrize(("transport", "processes"), [("shm", 3), ("tcp", 2)])
+def test_weight_sync(tiny_gpt2, transport, processes):
+    script = EXAMPLES / "weight_sync.py"
+    output = launch(
+        processes, "--devices-per-process", 2, script, tiny_gpt2, JAX_XHOST_TRANSPORT=transport
+    )
+    assert f"6 tensors from {2 * processes - 2} devices to 2" in output
+    assert f"over {transport}" in output
+    trainer, sampler = re.search(r"trainer (\w{8}), sampler (\w{8})", output).groups()
+    assert trainer == sampler != "00000000"
+    assert "12 of 12 shards" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("missing", "is not a file"), (__file__, "is not a safetensors file")]
+)
+def test_a_bad_weights_file_is_explained(name, message):
+    done = python(EXAMPLES / "rl_sync.py", name)
+    assert done.returncode == 1
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_kv_cache():
+    output = launch(2, EXAMPLES / "kv_cache.py")
+    assert sorted(re.findall(r"(\w+): \d pages joined", output)) == ["long", "medium", "short"]
+    assert "[1] abandoned: cancelled" in output
+    assert "[0] abandoned: the decoder no longer wants it" in output
+    assert "every page is right" in output
+
+
+def test_pipeline():
+    output = launch(3, EXAMPLES / "pipeline.py")
+    losses = np.array(re.findall(r"loss ([\d.]+), in one process ([\d.]+)", output), float)
+    assert len(losses) == 6
+    np.testing.assert_allclose(losses[:, 0], losses[:, 1], rtol=1e-5)
+    assert losses[-1, 0] < losses[0, 0]
+    assert sorted(re.findall(r"\[(\d)\] 36 (\w+) arrived in (\d+) buffers", output)) == [
+        ("0", "gradients", "2"),
+        ("1", "activations", "3"),
+        ("1", "gradients", "2"),
+        ("2", "activations", "2"),
+    ]
+
+
+def test_rl_sync(tiny_gpt2):
+    done = python(EXAMPLES / "rl_sync.py", tiny_gpt2)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "step 2: sampler 1 is gone (PeerError)" in done.stdout
+    syncs = re.findall(r"step (\d): sampler (\d) has (\w+), trainer (\w+)", done.stdout)
+    assert all(found == expected for _, _, found, expected in syncs)
+    assert len({found for _, _, found, _ in syncs}) == 5
+    for number, steps in ("0", "12345"), ("1", "145"):
+        assert "".join(step for step, sampler, _, _ in syncs if sampler == number) == steps
