@@ -19,7 +19,7 @@ std::string Cat(const Parts&... parts) {
 }
 
 // One line of valid UTF-8, cut after about `limit` bytes. Control characters, direction overrides
-// and broken encodings become \xNN. Applying it twice changes nothing more.
+// and broken encodings become \xNN.
 std::string Printable(std::string_view text, size_t limit = 2000);
 
 // Printable(text) as a JSON string.

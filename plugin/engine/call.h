@@ -13,6 +13,11 @@ namespace xhost {
 
 struct Call;
 
+// A call that receives from several peers holds their bytes back until all have agreed, so that a
+// disagreement leaves its destinations unchanged. But a late peer must not hold up the others'
+// channels, so it waits only this long after the first has agreed.
+inline constexpr Duration kHoldTime = 1s;
+
 // A call's turn on one channel, or its local copies. Sends and receives share this form.
 struct Message {
   enum State {
@@ -33,6 +38,7 @@ struct Message {
   Transport* transport = nullptr;  // Set once the job is submitted.
   bool admitted = true;            // False while its channel is full.
   bool confirmed = false;          // A CUDA send has vouched for its bytes.
+  bool held = false;               // Its bytes wait for kGo.
   bool peer_takes_stripes = false;
   // It takes its turn on the channel, but the call no longer waits for it and lends it no memory.
   bool orphan = false;
@@ -62,6 +68,7 @@ struct Call {
   std::shared_ptr<void> holds;    // Keeps PJRT buffers alive until the call is released.
 
   Time started;
+  std::optional<Time> hold_until;
   Failure error;  // The first.
   bool dirty = false;
   bool failure_reported = false;

@@ -43,7 +43,10 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   ledger_.Open(call, now);
   next_deadline_ = std::min(next_deadline_, now + call->timeout);
   bool sends = false;
+  auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
+  bool holds = !call->cuda && std::ranges::count_if(call->messages, receives) > 1;
   for (Message& message : call->messages) {
+    message.held = holds && receives(message) && message.job->payload.size();
     if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);
     sends |= message.direction() != Direction::kReceive;
   }
@@ -101,6 +104,7 @@ void Engine::Settle() {
   while (Call* call = ledger_.TakeChanged()) {
     any = true;
     if (call->error) Abandon(*call);
+    ReleaseHeld(*call);
     AdvanceLocal(*call);
     ledger_.Settle(*call);
   }
@@ -120,6 +124,28 @@ void Engine::Abandon(Call& call) {
     } else {
       ledger_.Orphan(message);
     }
+  }
+}
+
+void Engine::ReleaseHeld(Call& call) {
+  auto holds = [](const Message& m) {
+    return m.held && m.direction() == Direction::kReceive && m.state == Message::kMoving;
+  };
+  auto undecided = [](const Message& m) {
+    return m.direction() == Direction::kReceive && m.state < Message::kMoving;
+  };
+  if (std::ranges::none_of(call.messages, holds)) return;
+  Time now = Clock::now();
+  if (!call.hold_until) call.hold_until = now + kHoldTime;
+  if (!call.error && now < *call.hold_until && std::ranges::any_of(call.messages, undecided)) {
+    next_deadline_ = std::min(next_deadline_, *call.hold_until);
+    return;
+  }
+  for (Message& message : call.messages) {
+    if (!holds(message)) continue;
+    message.held = false;
+    message.since = now;
+    PeerOf(message.peer()).Send(FrameKind::kGo, message.job->id);
   }
 }
 
@@ -146,6 +172,7 @@ void Engine::CheckDeadlines(Time now) {
   next_deadline_ = Time::max();
   std::vector<Message*> expired;
   for (const auto& [key, call] : ledger_.calls()) {
+    if (call->hold_until) ledger_.Touch(*call);
     for (Message& message : call->messages) {
       bool local = message.direction() == Direction::kLocal;
       if (!message.live() || message.orphan || (local && !call->unmet)) continue;
@@ -204,7 +231,7 @@ bool Engine::Cancel(Call& call) {
   Driving driving(*this);
   call.error = ledger_.Stamp({JaxXhost_Cancelled, "the transfer was cancelled"}, -1);
   for (Message& message : call.messages) {
-    Fail(message, {JaxXhost_Cancelled, call.error->message});
+    Fail(message, *call.error);
   }
   Settle();
   Flush();
@@ -248,6 +275,7 @@ Failure Engine::SendNote(int rank, std::string_view note) {
   Lock lock(mutex_);
   if (closing_) return Closed();
   Driving driving(*this);
+  driving.Resign();  // An answer may come, and no caller will be waiting here for it.
   Contact(rank).Send(FrameKind::kNote, 0, note);
   Flush();
   return {};

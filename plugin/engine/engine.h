@@ -49,7 +49,7 @@ class Engine final : Connector::Events, TransportEvents {
   using Lock = std::unique_lock<PoliteMutex>;
   class Driving;
 
-  Engine(Options options, DeviceFactory make_device, Waker waker, Fd epoll);
+  Engine(Options options, DeviceFactory make_device, Waker waker, Waker alarm, Fd epoll);
 
   // engine.cc: calls.
   Peer& PeerOf(int rank);
@@ -59,6 +59,7 @@ class Engine final : Connector::Events, TransportEvents {
   void Examine(Message& message);
   void Settle();
   void Abandon(Call& call);
+  void ReleaseHeld(Call& call);
   void AdvanceLocal(Call& call);
   void CheckDeadlines(Time now);
 
@@ -88,6 +89,7 @@ class Engine final : Connector::Events, TransportEvents {
   const DeviceFactory make_device_;
   Notices notices_;
   Inbox inbox_;
+  Waker alarm_;  // Only the engine's thread resets it; a caller that drives empties the inbox.
   Fd epoll_;
   std::string listen_address_;
 

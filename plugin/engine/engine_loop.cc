@@ -72,7 +72,7 @@ Engine::Driving::~Driving() {
 }
 
 void Engine::Rouse() {
-  if (std::exchange(thread_sleeps_, false)) inbox_.Post([] {});
+  if (std::exchange(thread_sleeps_, false)) alarm_.Wake();
   std::lock_guard lock(park_mutex_);
   unparked_.notify_one();
 }
@@ -119,13 +119,14 @@ void Engine::Sleep(Lock& lock) {
   });
   if (idle) {
     // Polling the epoll descriptor takes no event from it; only Poll does, under the lock.
-    pollfd watched[] = {{epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}};
+    pollfd watched[] = {
+        {epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}, {alarm_.fd(), POLLIN, 0}};
     int timeout = next_deadline_ == Time::max() ? -1 : MillisecondsUntil(next_deadline_);
     thread_sleeps_ = true;
     lock.unlock();
     poll(watched, std::size(watched), timeout);
     lock.lock();
-    thread_sleeps_ = false;
+    if (!std::exchange(thread_sleeps_, false)) alarm_.Reset();
     next_socket_look_ = {};
   }
   for (Peer* peer : connected_) {
@@ -147,6 +148,7 @@ void Engine::Run() {
       progress = Poll();
     } catch (const std::exception& exception) {  // Out of memory, most likely.
       for (auto& [rank, peer] : peers_) peer.Lose({JaxXhost_System, exception.what()});
+      connected_.clear();
     }
     if (ledger_.has_reports()) notices_.Post({JaxXhost_NoticeReports, -1, {}});
     if (progress || Clock::now() < last_progress_ + kThreadSpin) {

@@ -71,6 +71,7 @@ Failure Peer::Check(Direction direction, const std::string& tag) const {
 
 Time Peer::LastProgress(const Message& message) const {
   if (message.job->connect_only) return message.since;
+  if (message.held && message.state == Message::kMoving) return message.since + kHoldTime;
   return std::max(message.since, message.direction() == Direction::kSend
                                      ? sender_.LastProgress(message, traffic_->out.last())
                                      : receiver_.LastProgress(message, traffic_->in.last()));
@@ -160,6 +161,9 @@ Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
       if (header.value) return ProtocolError("it launched a send that nothing receives");
       return {};
     }
+    case FrameKind::kGo:
+      sender_.OnGo(header.id);
+      return {};
     case FrameKind::kDone:
       return sender_.OnDone(header.id);
     case FrameKind::kDisagree: {

@@ -35,7 +35,7 @@ std::optional<Offer> Offer::Decode(uint64_t id, std::string_view bytes) {
   offer.reason = body.Text(kMaxReasonBytes);
   offer.terms = body.Get<Terms>();
   while (body.more()) offer.ties.push_back(body.Get<JaxXhost_Tie>());
-  if (!body.ok() || offer.kind > kBroken) return {};
+  if (!body.ok() || offer.kind > kHeld) return {};
   return offer;
 }
 

@@ -5,6 +5,7 @@
 //   receiver                         sender
 //      kOffer(id, what I expect) -->   pairs it with its oldest unmatched send on that tag
 //   <-- kStart(id)                     if they agree; if not, kDisagree(id, what I have)
+//      kGo(id) -->                     only if the offer asked to be waited for
 //   <-- kData... kEnd(id)              (or NCCL moves the bytes, and only kEnd comes this way)
 //      kDone(id) -->
 //
@@ -37,6 +38,7 @@ struct Offer {
     kReady,
     kRefused,  // Takes its turn. The channel goes on if the sender refused too.
     kBroken,   // Takes its turn and fails the channel.
+    kHeld,     // As kReady, but the bytes are to wait for kGo.
   };
 
   uint64_t id = 0;

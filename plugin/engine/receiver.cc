@@ -57,6 +57,7 @@ void Receiver::SendOffer(Channel& channel) {
   message.terms.plain = payload.plain();
   message.terms.pages = call.pages;
   offer.terms = message.terms;
+  if (message.held) offer.kind = Offer::kHeld;
   // Ready for the bytes before the sender can know of them.
   if (payload.size() && (!call.cuda || message.launches_early())) route_.Launch(message);
   route_.Send(FrameKind::kOffer, offer.id, offer.Encode());
@@ -85,6 +86,12 @@ Failure Receiver::OnStart(Message& message, const JaxXhost_Pages& pages) {
 void Receiver::OnDisagree(Message& message, const Terms& terms, std::string_view description) {
   std::string text = ExplainMismatch(message.tag(), {route_.name(), terms, description},
                                      {route_.own_name(), message.terms, *message.description});
+  auto written = [](const Message& m) {
+    return m.direction() == Direction::kReceive && m.job->moved;
+  };
+  if (std::ranges::any_of(message.call->messages, written)) {
+    text += " The receiver has already written what its other senders sent.";
+  }
   Fail(message, route_.MakeError({JaxXhost_Mismatch, text}));
 }
 

@@ -74,7 +74,9 @@ void Sender::Match(Channel& channel) {
     channel.moving.pop_back();
     return route_.End(message);
   }
-  if (refusal || offer.kind != Offer::kReady || !matched_.emplace(offer.id, &message).second) {
+  message.held = offer.kind == Offer::kHeld && !message.terms.cuda;
+  if (refusal || (offer.kind != Offer::kReady && offer.kind != Offer::kHeld) ||
+      !matched_.emplace(offer.id, &message).second) {
     Error error = refusal ? route_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)})
                           : route_.Heard({offer.tag, false, false, Printable(offer.reason)});
     route_.Send(FrameKind::kSendFailed, offer.id, Route::Complain(offer.tag, error).Encode());
@@ -97,8 +99,17 @@ void Sender::Match(Channel& channel) {
   route_.Send(FrameKind::kStart, offer.id, BodyWriter().Put(message.call->pages).Take(),
               launches_now);
   message.peer_takes_stripes = offer.terms.plain;
-  if (!message.transport && message.job->payload.size()) route_.Launch(message);
+  if (!message.held && !message.transport && message.job->payload.size()) route_.Launch(message);
   Finish(message);
+}
+
+void Sender::OnGo(uint64_t id) {
+  auto found = matched_.find(id);
+  if (found == matched_.end()) return;
+  Message& message = *found->second;
+  if (message.state != Message::kMoving || !std::exchange(message.held, false)) return;
+  message.since = Clock::now();
+  if (message.job->payload.size()) route_.Launch(message);
 }
 
 bool Sender::Agrees(Message& message, const Offer& offer) {
@@ -140,8 +151,9 @@ Failure Sender::OnDone(uint64_t id) {
   auto found = matched_.find(id);
   if (found == matched_.end()) return {};  // It has failed here meanwhile.
   Message& message = *found->second;
-  if (message.state != Message::kMoving ||
-      (message.terms.cuda && message.transport && !message.confirmed)) {
+  const Payload& payload = message.job->payload;
+  bool sent = message.terms.cuda ? message.confirmed : payload.touched();
+  if (message.state != Message::kMoving || (payload.size() && !sent)) {
     return ProtocolError("it acknowledged unsent bytes");
   }
   matched_.erase(found);

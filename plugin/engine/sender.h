@@ -22,6 +22,7 @@ class Sender {
   void SendLastWords();
 
   Failure OnOffer(Offer offer);
+  void OnGo(uint64_t id);
   Failure OnDone(uint64_t id);
   void OnReceiveFailed(uint64_t id, const Complaint& complaint);
 

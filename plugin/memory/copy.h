@@ -1,8 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 namespace xhost {
+
+// Short runs are packed this much at a time. It should fit the second-level cache.
+inline constexpr uint64_t kPackBytes = 64 << 10;
 
 // Destinations from this size on would push more out of the cache than they leave in it.
 inline constexpr size_t kBulkBytes = 8 << 20;

@@ -17,7 +17,7 @@
 namespace xhost {
 namespace {
 
-Address Copy(const sockaddr* from) {
+Address CopyAddress(const sockaddr* from) {
   Address address;
   address.size = from->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
   std::memcpy(&address.storage, from, address.size);
@@ -34,7 +34,8 @@ Result<std::vector<Address>> Resolve(const std::string& host, int port, int flag
                  Cat("cannot resolve '", Printable(host), "': ", gai_strerror(error))};
   }
   std::vector<Address> found;
-  for (addrinfo* entry = list; entry; entry = entry->ai_next) found.push_back(Copy(entry->ai_addr));
+  for (addrinfo* entry = list; entry; entry = entry->ai_next)
+    found.push_back(CopyAddress(entry->ai_addr));
   freeaddrinfo(list);
   return found;
 }
@@ -47,7 +48,7 @@ Result<std::vector<Interface>> ListInterfaces() {
   for (int family : {AF_INET, AF_INET6}) {
     for (ifaddrs* entry = list; entry; entry = entry->ifa_next) {
       if (!entry->ifa_addr || entry->ifa_addr->sa_family != family) continue;
-      Address address = Copy(entry->ifa_addr);
+      Address address = CopyAddress(entry->ifa_addr);
       if ((entry->ifa_flags & IFF_UP) && !address.host().starts_with("fe80:")) {
         found.push_back({entry->ifa_name, address});
       }
@@ -61,7 +62,8 @@ Result<std::vector<Interface>> ListInterfaces() {
 Result<Address> SourceAddressFor(const std::string& host) {
   constexpr int kAnyPort = 9;
   XHOST_ASSIGN(targets, Resolve(host, kAnyPort, 0));
-  std::ranges::stable_partition(targets, [](const Address& a) { return a.family() == AF_INET; });
+  std::stable_partition(targets.begin(), targets.end(),
+                        [](const Address& a) { return a.family() == AF_INET; });
   for (const Address& target : targets) {
     Fd probe = Fd::Open([&] { return socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
     Address source;

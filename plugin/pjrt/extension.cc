@@ -125,6 +125,7 @@ JaxXhost_Error* EventAwait(JaxXhost_Event* event, int32_t stage, double seconds,
 }
 
 void EventProgress(JaxXhost_Event* event, uint64_t* done, uint64_t* total) {
+  if (!done || !total) return;
   *done = *total = 0;
   ErrorDestroy(With(event, [&] {
     std::tie(*done, *total) = event->engine->Progress(*event->call, event->only);
@@ -143,7 +144,8 @@ void EventDestroy(JaxXhost_Event* event) {
 
 JaxXhost_Error* SessionCheck(JaxXhost_Session* session, const JaxXhost_Channel* channels,
                              size_t count, JaxXhost_Bytes tag) {
-  return With(session, [&] {
+  return With(session, [&]() -> Failure {
+    if ((count && !channels) || (tag.size && !tag.data)) return Invalid("an array is null");
     return session->engine->Check({channels, count}, std::string(tag.data, tag.data + tag.size));
   });
 }
@@ -172,7 +174,7 @@ int32_t SessionNextNotice(JaxXhost_Session* session, int32_t* peer, JaxXhost_Tex
 JaxXhost_Error* SessionSendNote(JaxXhost_Session* session, int32_t peer, JaxXhost_Bytes note) {
   return With(session, [&]() -> Failure {
     const Options& options = session->engine->options();
-    if (peer < 0 || peer >= options.size || peer == options.rank ||
+    if (peer < 0 || peer >= options.size || peer == options.rank || (note.size && !note.data) ||
         note.size > kMaxDescriptionBytes) {
       return Invalid(
           Cat("a note goes to another process and has at most ", kMaxDescriptionBytes, " bytes"));

@@ -18,7 +18,7 @@ class Preparer {
       }
       DraftOf(channel.send ? Direction::kSend : Direction::kReceive, channel.peer);
     }
-    for (size_t i = 0; i < args_.num_specs && !args_.refusal; ++i) {
+    for (size_t i = 0; i < args_.num_specs; ++i) {
       if (Failure failure = AddSpec(args_.specs[i])) {
         failure->message = Cat("spec ", i, ": ", failure->message);
         return *failure;
@@ -51,6 +51,7 @@ class Preparer {
       return Invalid(Cat("the limits are ", kMaxTagBytes, " bytes of tag, ", kMaxDescriptionBytes,
                          " bytes of description and ", kMaxLeaves, " ties; split the call"));
     }
+    if (args_.refusal && args_.num_specs) return Invalid("a refusal has channels, but no specs");
     if (!(args_.timeout_seconds >= 0))
       return Invalid("timeout_seconds must not be negative or NaN");
     Call& call = *out_.call;

@@ -1,6 +1,7 @@
 // The outgoing half of a Connection.
 #include <array>
 
+#include "memory/copy.h"
 #include "transport/connection.h"
 
 namespace xhost {
@@ -8,8 +9,6 @@ namespace {
 
 // Jobs up to this size are copied next to their frames, so that many leave in one write.
 constexpr uint64_t kInlineBytes = 16 << 10;
-// Packed at a time. It should fit the second-level cache.
-constexpr uint64_t kPackBytes = 64 << 10;
 
 void AppendFrame(std::string& out, FrameKind kind, uint64_t id, uint64_t value, size_t size) {
   FrameHeader header{kind, static_cast<uint32_t>(size), id, value};

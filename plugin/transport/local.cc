@@ -7,9 +7,8 @@
 namespace xhost {
 namespace {
 
-constexpr uint64_t kSlice = 1 << 20;       // Between chances for other work.
-constexpr uint64_t kPackBytes = 64 << 10;  // Should fit the second-level cache.
-constexpr uint64_t kShortestRun = 1024;    // Shorter runs are faster packed than looked up.
+constexpr uint64_t kCopySlice = 1 << 20;  // Between chances for other work.
+constexpr uint64_t kShortestRun = 1024;   // Shorter runs are faster packed than looked up.
 
 }  // namespace
 
@@ -47,7 +46,7 @@ std::shared_ptr<Job> LocalCopier::Poll() {
   jobs_.pop_front();
   Payload::Access access(job->payload);
   if (!access) return nullptr;
-  uint64_t stop = std::min(job->payload.size(), job->moved + kSlice);
+  uint64_t stop = std::min(job->payload.size(), job->moved + kCopySlice);
   while (job->moved < stop) job->moved += CopySome(*job, stop - job->moved);
   FinishBulkCopies();
   if (stop == job->payload.size()) return job;

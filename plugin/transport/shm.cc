@@ -19,10 +19,10 @@ namespace {
 // A larger ring rides out longer stalls of either end; a smaller one stays in the cache.
 constexpr size_t kRingBytes = 4 << 20;
 // Published at a time. Smaller slices overlap the two copies sooner, at more cost per byte.
-constexpr size_t kSlice = 128 << 10;
+constexpr size_t kRingSlice = 128 << 10;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
-constexpr Stream::Traits kTraits{
+constexpr Stream::Traits kRingTraits{
     .name = "shm", .read_ahead = 512, .shortest_run = 128, .polled = true};
 
 // Counters only grow; each has one writer and a pair of cache lines to itself.
@@ -66,16 +66,16 @@ class SharedRings::RingStream final : public Stream {
         out_(rings_.layout_->rings[rings_.dialer_]),
         in_(rings_.layout_->rings[!rings_.dialer_]) {}
 
-  const Traits& traits() const override { return kTraits; }
+  const Traits& traits() const override { return kRingTraits; }
 
   size_t Readable() override {
-    if (filled_ < kSlice) filled_ = Checked(in_.written.load() - read_);
-    return filled_ == 0 && (ended_ || corrupt_) ? 1 : std::min(filled_, kSlice);
+    if (filled_ < kRingSlice) filled_ = Checked(in_.written.load() - read_);
+    return filled_ == 0 && (ended_ || corrupt_) ? 1 : std::min(filled_, kRingSlice);
   }
 
   size_t Writable() override {
-    if (room_ < kSlice) room_ = kRingBytes - Checked(written_ - out_.read.load());
-    return corrupt_ ? 0 : std::min(room_, kSlice);
+    if (room_ < kRingSlice) room_ = kRingBytes - Checked(written_ - out_.read.load());
+    return corrupt_ ? 0 : std::min(room_, kRingSlice);
   }
 
   Result<size_t> Read(std::span<const iovec> spans, bool bulk) override {

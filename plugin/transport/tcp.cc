@@ -15,9 +15,9 @@ namespace xhost {
 namespace {
 
 // Per system call. More saves calls; less lets other peers and threads in sooner.
-constexpr size_t kSlice = 1 << 20;
+constexpr size_t kSocketSlice = 1 << 20;
 
-constexpr Stream::Traits kTraits{
+constexpr Stream::Traits kSocketTraits{
     .name = "tcp", .read_ahead = 32 << 10, .shortest_run = 1024, .polled = false};
 
 size_t Total(std::span<const iovec> spans) {
@@ -52,9 +52,9 @@ class TcpStream final : public Stream {
     }
   }
 
-  const Traits& traits() const override { return kTraits; }
-  size_t Readable() override { return readable_ ? kSlice : 0; }
-  size_t Writable() override { return writable_ && !broken_ ? kSlice : 0; }
+  const Traits& traits() const override { return kSocketTraits; }
+  size_t Readable() override { return readable_ ? kSocketSlice : 0; }
+  size_t Writable() override { return writable_ && !broken_ ? kSocketSlice : 0; }
 
   Result<size_t> Read(std::span<const iovec> spans, bool) override {
     msghdr message = Message(spans);

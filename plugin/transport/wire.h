@@ -29,6 +29,7 @@ enum class FrameKind : uint32_t {
   kNote,
   kNccl,
   kGoodbye,
+  kGo,
 };
 
 struct FrameHeader {
@@ -51,6 +52,7 @@ inline bool WithinLimits(const FrameHeader& header) {
     case FrameKind::kMoving:
     case FrameKind::kDone:
     case FrameKind::kGoodbye:
+    case FrameKind::kGo:
       return header.size == 0;
     case FrameKind::kOffer:
       return header.size <= kSmall + 8 * kMaxLeaves;

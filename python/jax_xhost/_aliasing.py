@@ -39,8 +39,9 @@ def destination_ties(
         for address in memory:
             if src and address in readers:
                 raise ValueError(
-                    f"{dst.side.name(i)} of dsts shares memory with {src.side.name(readers[address])} "
-                    f"of arrays, which it would overwrite; give it its own, as with jnp.copy or reserve"
+                    f"{dst.side.name(i)} of dsts shares memory with "
+                    f"{src.side.name(readers[address])} of arrays, which it would overwrite; give "
+                    f"it its own, as with jnp.copy or reserve"
                 )
         first = firsts.setdefault(identity, i)
         if first != i and (not src or source_of[i][0] == source_of[first][0]):
@@ -50,7 +51,13 @@ def destination_ties(
         if other != i:
             raise ValueError(
                 f"{dst.side.name(i)} and {dst.side.name(other)} of the destinations share memory; "
-                f"give each its own, as with jnp.copy. For tied weights, pass the same source object "
-                f"and the same destination object for both."
+                f"give each its own, as with jnp.copy. For tied weights, pass the same source "
+                f"object and the same destination object for both."
             )
     return ties
+
+
+def own_ties(dst: Tree, dsts: list[Any], addresses: list[int]) -> Ties:
+    """Of destinations whose sources are not known here."""
+    shared = len(set(addresses)) < len(addresses) or len(set(map(id, dsts))) < len(dsts)
+    return destination_ties(dst, dsts) if shared else ()

@@ -89,6 +89,6 @@ def check_not_lent(tree: Tree, leaves: list[Any], addresses: list[int]) -> None:
         array = tree.plain(leaves, i)
         if array is not None and not lent.isdisjoint(_compat.addresses([array])):
             raise ValueError(
-                f"{tree.side.name(i)} is still being sent, so it cannot be consumed yet; call wait() "
-                f"on that transfer, or synchronize(), first"
+                f"{tree.side.name(i)} is still being sent, so it cannot be consumed yet; call "
+                f"wait() on that transfer, or synchronize(), first"
             )

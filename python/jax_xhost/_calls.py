@@ -6,7 +6,18 @@ from typing import Any
 
 from jax.profiler import TraceAnnotation
 
-from jax_xhost import _abi, _aliasing, _buffers, _compat, _cuda, _fence, _session, _settings, _trees
+from jax_xhost import (
+    _abi,
+    _aliasing,
+    _buffers,
+    _compat,
+    _cuda,
+    _fence,
+    _native,
+    _session,
+    _settings,
+    _trees,
+)
 from jax_xhost._agreement import differing_axis
 from jax_xhost._aliasing import Ties
 from jax_xhost._buffers import Destinations, Sources
@@ -31,7 +42,7 @@ def transfer(
 ) -> Any:
     """Returns the values of `arrays` in the memory and shardings of `dsts`, which it consumes.
 
-    This is `start_transfer(...).result()`. Every process that holds a shard of either side calls it.
+    This is `start_transfer(...).result()`. Each process with a shard of either side calls it.
     """
     return _start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 1).result()
 
@@ -190,7 +201,7 @@ def submit(
     timeout: float,
     src: Sources | None,
     dst: Destinations | None,
-) -> Any:
+) -> _native.Event:
     return session.native.submit(
         plan.program,
         number,

@@ -69,6 +69,10 @@ class Side:
         return any(leaf.bits >= 64 for leaf in self.leaves)
 
     @functools.cached_property
+    def local_bytes(self) -> int:
+        return sum(math.prod(x.shard_shape) * len(x.devices) * x.bits // 8 for x in self.leaves)
+
+    @functools.cached_property
     def platform(self) -> str | None:
         return self.leaves[0].platform if self.leaves else None
 

@@ -1,1 +1,215 @@
-class Link: ...
+"""Transfers between two separate jobs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from jax.profiler import TraceAnnotation
+
+from jax_xhost import (
+    _aliasing,
+    _buffers,
+    _compat,
+    _cuda,
+    _native,
+    _notes,
+    _session,
+    _settings,
+    _staging,
+    _trees,
+)
+from jax_xhost._buffers import Destinations, Sources
+from jax_xhost._calls import follow, parse_accumulate, submit
+from jax_xhost._errors import reason_of
+from jax_xhost._notes import CALL, REFUSED, Note
+from jax_xhost._pages import Index, Pages, parse_axis, parse_index
+from jax_xhost._pairing import Call, Pairing
+from jax_xhost._plan import Plan, check_addable, plan_call
+from jax_xhost._routes import Ints
+from jax_xhost._session import Session
+from jax_xhost._transfer import Transfer
+from jax_xhost._trees import Tree
+
+# A call's memory at this end: whether its sources are to be gathered during the launch, what it
+# holds, and what is left to do once there is a plan.
+_Memory = tuple[bool, Sources | None, Destinations | None, Callable[[Plan, Pages], None] | None]
+
+
+class Link:
+    """A connection to another job, from `connect` or `Listener.accept`.
+
+    Every process of both jobs makes every call, whether or not it holds a shard. Neither job needs
+    to know the other's shardings.
+    """
+
+    def __init__(
+        self, session: Session, first_rank: int, peers: range, names: Sequence[str]
+    ) -> None:
+        self._session, self._first_rank = session, first_rank
+        self._pairing = Pairing(session, peers, names)
+        session.on_notice, session.before_flush = self._pairing.on_notice, self._pairing.flush
+
+    def send(
+        self,
+        arrays: Any,
+        *,
+        index: Index | None = None,
+        axis: int = 0,
+        tag: str | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Starts to send the arrays, or their entries at `index`. The transfer's result is None."""
+        with TraceAnnotation("jax_xhost.send"):
+            return self._start(True, arrays, index, axis, False, tag, timeout)
+
+    def receive(
+        self,
+        dsts: Any,
+        *,
+        index: Index | None = None,
+        axis: int = 0,
+        accumulate: bool = False,
+        tag: str | None = None,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
+        with TraceAnnotation("jax_xhost.receive"):
+            return self._start(False, dsts, index, axis, accumulate, tag, timeout)
+
+    def close(self) -> None:
+        """Lets sends end under their timeouts, cancels unmatched receives, and disconnects."""
+        self._session.close(flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._session.close(flush=not isinstance(error, KeyboardInterrupt))
+
+    def _start(
+        self,
+        sends: bool,
+        given: Any,
+        index: Any,
+        axis: Any,
+        accumulate: Any,
+        tag: Any,
+        timeout: Any,
+    ) -> Transfer:
+        if not _compat.not_tracing():
+            raise _trees.refuse_tracing("Link.send" if sends else "Link.receive")
+        _session.refuse_if_forked()
+        session = self._session
+        if session.closed:
+            raise ValueError("this link is closed; connect again")
+        tag = _settings.parse_tag(tag)
+        failure = None
+        try:
+            timeout = _settings.timeout_or_default(timeout)
+            axis, accumulate = parse_axis(axis), parse_accumulate(accumulate)
+            tree, leaves = _trees.flatten(given, "arrays" if sends else "dsts")
+            if accumulate:
+                check_addable(tree.side)
+            if index is not None:
+                index = parse_index(index, "index", tree.side, axis, sends or accumulate)
+            side = _notes.shifted(tree.side, self._first_rank)
+            note = Note(
+                CALL, sends, tag, side, None if index is None else index.tolist(), axis, accumulate
+            )
+            _notes.check_size(side, len(note.index or ()))
+            _session.reap_all()
+            if failure := self._pairing.check(sends, tag):
+                raise session.report(failure, None if sends else given)
+            memory = self._lend(tree, leaves, note, index) if sends else self._consume(tree, leaves)
+        except BaseException as error:
+            self._pairing.post(Call(Note(REFUSED, sends, tag, reason=reason_of(error))), failure)
+            raise
+
+        gathers, sources, destinations, finish = memory
+        call = Call(note, timeout, _local_bytes(tree, index, axis))
+        number = call.number = next(session.numbers)
+
+        def launch(theirs: Note) -> _native.Event:
+            plan, pages = self._plan(*((note, theirs) if sends else (theirs, note)), gathers)
+            if finish:
+                finish(plan, pages)
+            return submit(session, plan, pages, number, tag, timeout, sources, destinations)
+
+        call.launch = launch
+        self._pairing.post(call)
+        return follow(Transfer(session, number, tag, call, sources, destinations), 0)
+
+    def _plan(self, src: Note, dst: Note, gathers: bool) -> tuple[Plan, Pages]:
+        assert src.side is not None and dst.side is not None
+        axes = {note.axis for note in (src, dst) if note.index is not None}
+        if len(axes) > 1:
+            raise ValueError(f"the sender passed axis={src.axis} and the receiver axis={dst.axis}")
+        plan = plan_call(
+            src.side,
+            dst.side,
+            self._session.here,
+            max(axes, default=0),
+            bool(axes),
+            gathers,
+            dst.accumulate,
+            "link",
+        )
+        return plan, plan.plain_pages or plan.axis.select(
+            src.index, dst.index, dst.accumulate, plan.selectors
+        )
+
+    def _lend(self, tree: Tree, leaves: list[Any], note: Note, index: Ints | None) -> _Memory:
+        session, gathers = self._session, index is not None
+        held = tree.held_arrays(leaves)
+        addresses = _compat.addresses(held)
+        ties = _aliasing.source_ties(tree, leaves) if len(set(addresses)) < len(addresses) else ()
+        if tree.side.platform != "cuda":
+            sources = _buffers.borrow_on_host(tree, held, addresses, ties, gathers)
+            if (gathers or not tree.side.borrowable) and not self._pairing.is_awaited(
+                True, note.tag
+            ):
+                assert note.side is not None
+                _staging.copy_on_host(session, note.side, sources, index, note.axis)
+                gathers = False
+            return gathers, sources, None, None
+
+        _cuda.prepare()
+        sources, shard_of = _staging.hold_on_gpu(session, tree, leaves, ties, index, note.axis)
+
+        def finish(plan: Plan, pages: Pages) -> None:
+            cut = _cuda.borrow(session.native, session.here.rank, tree, shard_of, ties, plan, pages)
+            sources.holds = (sources.holds, cut.holds)
+            sources.addresses, sources.streams = cut.addresses, cut.streams
+
+        return gathers, sources, None, finish
+
+    def _consume(self, tree: Tree, leaves: list[Any]) -> _Memory:
+        session = self._session
+        addresses = _compat.addresses(tree.held_arrays(leaves))
+        ties = _aliasing.own_ties(tree, leaves, addresses)
+        if tree.side.platform != "cuda":
+            return False, None, _buffers.free_on_host(tree, leaves, ties, addresses), None
+        _cuda.prepare()
+        _buffers.check_not_lent(tree, leaves, addresses)
+        fenced = _cuda.Destinations(tree, leaves, ties, addresses)
+        return (
+            False,
+            None,
+            fenced,
+            lambda plan, pages: fenced.expose(session.native, session.here.rank, plan, pages),
+        )
+
+
+def _local_bytes(tree: Tree, index: Ints | None, axis: int) -> int:
+    """An estimate, for `progress()` before there is a plan."""
+    if index is None:
+        return tree.side.local_bytes
+    return sum(
+        math.prod(leaf.shard_shape)
+        * len(leaf.devices)
+        * leaf.bits
+        * len(index)
+        // (8 * leaf.shape[axis % leaf.ndim])
+        for leaf in tree.side.leaves
+        if not leaf.empty
+    )

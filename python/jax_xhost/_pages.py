@@ -65,7 +65,8 @@ def parse_index(index: Any, name: str, side: Side, axis: int, repeats: bool) -> 
     def check(value: int, is_end: bool = False) -> None:
         if value < 0:
             raise ValueError(
-                f"{name} holds {value}, but nothing is wrapped; use indices from 0 and below {bound}"
+                f"{name} holds {value}, but nothing is wrapped; use indices from 0 and below "
+                f"{bound}"
             )
         if bound is not None and value >= bound + is_end:
             raise ValueError(

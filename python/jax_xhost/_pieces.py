@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -41,11 +41,11 @@ def is_split(src: Leaf, dst: Leaf, axis: int | None) -> bool:
     return axis is not None and (src.tiling.grid[axis] > 1 or dst.tiling.grid[axis] > 1)
 
 
-def _buffers(devices: Ints, leaf: Leaf, rank: int) -> Ints:
+def _buffers(devices: Ints, local: tuple[int, ...], rank: int) -> Ints:
     buffers = np.full(len(devices), -1)
-    if leaf.devices:
-        places = np.full(max(leaf.devices) + 1, -1)
-        places[list(leaf.devices)] = range(len(leaf.devices))
+    if local:
+        places = np.full(max(local) + 1, -1)
+        places[list(local)] = range(len(local))
         ours = devices >> PROCESS_SHIFT == rank
         buffers[ours] = places[devices[ours] & INDEX_MASK]
     return buffers
@@ -55,46 +55,67 @@ def routes_of(src: Leaf, dst: Leaf, here: Place, axis: int | None) -> Routes:
     return find_routes(src.tiling, dst.tiling, here, axis if is_split(src, dst, axis) else None)
 
 
-@functools.lru_cache(maxsize=4096)
-def cut(src: Leaf, dst: Leaf, here: Place, axis: int | None, salt: int) -> Pieces:
-    """This process's pieces. With an axis, their extent along it is left to the call's pages."""
-    routes = routes_of(src, dst, here, axis)
+class _Outline(NamedTuple):
+    """Pieces of any shape: lengths count cells of the coarsest grid that refines both tilings."""
+
+    cells: Ints
+    rows: Ints
+    src_start: Ints
+    dst_start: Ints
+    shard_pairs: list[list[int]]  # Along the paged axis, for each value of SELECTION.
+
+
+@functools.lru_cache(maxsize=1024)
+def _outline(
+    routes: Routes,
+    rank: int,
+    salt: int,
+    axis: int | None,
+    src_local: tuple[int, ...],
+    dst_local: tuple[int, ...],
+) -> _Outline:
     src_devices = routes.src_devices(salt)
-    ours = (src_devices >> PROCESS_SHIFT == here.rank) | (
-        routes.dst_devices >> PROCESS_SHIFT == here.rank
-    )
-    if dst.empty if axis is None else src.empty or dst.empty:
-        ours[:] = False
+    ours = (src_devices >> PROCESS_SHIFT == rank) | (routes.dst_devices >> PROCESS_SHIFT == rank)
     src_tiles, dst_tiles = routes.src_tiles[ours], routes.dst_tiles[ours]
-    src_shape, dst_shape = np.array(src.shard_shape, np.int64), np.array(dst.shard_shape, np.int64)
-    src_corner, dst_corner = src_tiles * src_shape, dst_tiles * dst_shape
+    cells = np.lcm(routes.src_grid, routes.dst_grid)
+    src_size, dst_size = cells // routes.src_grid, cells // routes.dst_grid
+    src_corner, dst_corner = src_tiles * src_size, dst_tiles * dst_size
     corner = np.maximum(src_corner, dst_corner)
     src_start, dst_start = corner - src_corner, corner - dst_corner
 
-    rows = np.empty((len(corner), EXTENTS + len(src_shape)), np.int64)
-    rows[:, EXTENTS:] = np.minimum(src_shape - src_start, dst_shape - dst_start)
+    rows = np.zeros((len(corner), EXTENTS + len(cells)), np.int64)
+    rows[:, EXTENTS:] = np.minimum(src_size - src_start, dst_size - dst_start)
     rows[:, SELECTION] = -1
-    selectors: list[Selector] = []
+    shard_pairs = []
     if axis is not None:
-        src_start[:, axis] = dst_start[:, axis] = rows[:, EXTENTS + axis] = rows[:, SELECTION] = 0
-        selectors = [None]
-        if is_split(src, dst, axis):
-            parts = dst.tiling.grid[axis]
-            pairs, rows[:, SELECTION] = np.unique(
-                src_tiles[:, axis] * parts + dst_tiles[:, axis], return_inverse=True
-            )
-            selectors = [
-                (src.shard_shape[axis], pair // parts, dst.shard_shape[axis], pair % parts)
-                for pair in pairs.tolist()
-            ]
+        src_start[:, axis] = dst_start[:, axis] = rows[:, EXTENTS + axis] = 0
+        pairs = np.stack([src_tiles[:, axis], dst_tiles[:, axis]], axis=1)
+        pairs, selections = np.unique(pairs, axis=0, return_inverse=True)
+        rows[:, SELECTION], shard_pairs = selections.ravel(), pairs.tolist()
 
     origins = routes.origins[ours]
     onward = origins >= 0
     rows[:, SRC_DEVICE], rows[:, DST_DEVICE] = src_devices[ours], routes.dst_devices[ours]
     rows[:, ORIGIN] = np.where(onward, (np.cumsum(ours) - 1)[origins], -1)
-    rows[~onward, SRC_BUFFER] = _buffers(rows[~onward, SRC_DEVICE], src, here.rank)
-    rows[onward, SRC_BUFFER] = _buffers(rows[onward, SRC_DEVICE], dst, here.rank)
-    rows[:, DST_BUFFER] = _buffers(rows[:, DST_DEVICE], dst, here.rank)
-    rows[:, SRC_OFFSET] = src_start @ np.array(strides_of(src), np.int64)
-    rows[:, DST_OFFSET] = dst_start @ np.array(strides_of(dst), np.int64)
-    return Pieces(rows, selectors)
+    rows[~onward, SRC_BUFFER] = _buffers(rows[~onward, SRC_DEVICE], src_local, rank)
+    rows[onward, SRC_BUFFER] = _buffers(rows[onward, SRC_DEVICE], dst_local, rank)
+    rows[:, DST_BUFFER] = _buffers(rows[:, DST_DEVICE], dst_local, rank)
+    return _Outline(cells, rows, src_start, dst_start, shard_pairs)
+
+
+def cut(src: Leaf, dst: Leaf, here: Place, axis: int | None, salt: int) -> Pieces:
+    """This process's pieces. With an axis, their extent along it is left to the call's pages."""
+    if src.empty or dst.empty:
+        return Pieces(np.empty((0, EXTENTS + len(src.shape)), np.int64), [])
+    outline = _outline(
+        routes_of(src, dst, here, axis), here.rank, salt, axis, src.devices, dst.devices
+    )
+    cell = np.array(src.shape, np.int64) // outline.cells
+    rows = outline.rows.copy()
+    rows[:, EXTENTS:] *= cell
+    rows[:, SRC_OFFSET] = outline.src_start @ (cell * np.array(strides_of(src), np.int64))
+    rows[:, DST_OFFSET] = outline.dst_start @ (cell * np.array(strides_of(dst), np.int64))
+    if axis is None or not is_split(src, dst, axis):
+        return Pieces(rows, [] if axis is None else [None])
+    src_length, dst_length = src.shard_shape[axis], dst.shard_shape[axis]
+    return Pieces(rows, [(src_length, s, dst_length, d) for s, d in outline.shard_pairs])

@@ -66,8 +66,8 @@ def _platform(sharding: Sharding) -> str:
         raise ValueError(f"is on {platform}, and only CPUs and CUDA GPUs work; use jax.device_put")
     if platform == "cuda" and sharding.memory_kind not in (None, "device"):
         raise ValueError(
-            f"has the memory kind '{sharding.memory_kind}', and on GPU only 'device' works; move it "
-            f"with jax.device_put first"
+            f"has the memory kind '{sharding.memory_kind}', and on GPU only 'device' works; move "
+            f"it with jax.device_put first"
         )
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         raise ValueError("is an unreduced sum, whose shards differ; reshard it to reduce it first")
@@ -91,7 +91,8 @@ def make_leaf(
         tiling = None
     if tiling is None or any(n % parts for n, parts in zip(shape, tiling.grid, strict=False)):
         raise ValueError(
-            f"has shape {shape}, which {sharding} does not cut into equal shards; change one of them"
+            f"has shape {shape}, which {sharding} does not cut into equal shards; change one of "
+            f"them"
         )
     bits = 32 if trailing else jax.dtypes.itemsize_bits(dtype)
     return Leaf(

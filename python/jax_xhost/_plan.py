@@ -79,8 +79,8 @@ def check_addable(dst: Side) -> None:
     for i, leaf in enumerate(dst.leaves):
         if leaf.dtype == "bool" or leaf.dtype.startswith("key<"):
             raise TypeError(
-                f"accumulate=True cannot add {dst.name(i)}, of dtype {leaf.dtype}; it adds integers, "
-                f"floats and complex numbers, so send that leaf in a call of its own"
+                f"accumulate=True cannot add {dst.name(i)}, of dtype {leaf.dtype}; it adds "
+                f"integers, floats and complex numbers, so send that leaf in a call of its own"
             )
 
 

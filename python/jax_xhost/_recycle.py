@@ -26,8 +26,7 @@ def recycle(arrays: Any) -> Any:
     _session.reap_all()  # A source whose send has ended is no longer borrowed.
     before = _compat.addresses(tree.held_arrays(leaves))
     _buffers.check_not_lent(tree, leaves, before)
-    shared = len(set(before)) < len(before) or len(set(map(id, leaves))) < len(leaves)
-    ties = _aliasing.destination_ties(tree, leaves) if shared else ()
+    ties = _aliasing.own_ties(tree, leaves, before)
     fenced, _, _ = _fence.consume(tree, leaves, ties, before)
     return _slots(tree, _fence.wrap(tree, fenced, ties), ties)
 

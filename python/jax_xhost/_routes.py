@@ -65,7 +65,7 @@ class Place:
     hosts: tuple[int, ...]  # By process. Equal numbers mean the same host.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Routes:
     """One row for each pair of overlapping tiles and each device that may need the overlap.
 
@@ -73,6 +73,8 @@ class Routes:
     draw on different replicas.
     """
 
+    src_grid: Ints
+    dst_grid: Ints
     src_tiles: Ints
     dst_tiles: Ints
     dst_devices: Ints
@@ -121,7 +123,7 @@ def _needs(
 
 @functools.lru_cache(maxsize=256)
 def find_routes(src: Tiling, dst: Tiling, here: Place, paged_axis: int | None) -> Routes:
-    """Rows come in one order on all processes: between processes, then onward copies, then local."""
+    """Rows are in one order everywhere: between processes, then onward copies, then local."""
     numbers = {tile: number for number, tile in enumerate(src.tiles)}
     choices: list[int] = []
 
@@ -149,7 +151,8 @@ def find_routes(src: Tiling, dst: Tiling, here: Place, paged_axis: int | None) -
             continue
         # Those who want one tile take its replicas in turn.
         turn = numbers[s] + _position(d, reach(s)) * len(dst.tiles[d]) + place
-        entry = takers[numbers[s] % len(takers)]
+        # Pages from several tiles may be added to one place, so they must enter at one device.
+        entry = takers[numbers[s] % len(takers) if paged_axis is None else 0]
         if process == here.rank:
             onward += [(*s, *d, t, len(remote), *only(entry)) for t in takers if t != entry]
         remote.append((*s, *d, entry, -1, *replicas(s, here.hosts[process]), turn))
@@ -158,6 +161,8 @@ def find_routes(src: Tiling, dst: Tiling, here: Place, paged_axis: int | None) -
     rows = np.array(remote + onward + local, np.int64).reshape(-1, 2 * rank + 5)
     dst_devices, origins, first, count, turns = rows[:, 2 * rank :].T
     return Routes(
+        src_grid=np.array(src.grid, np.int64),
+        dst_grid=np.array(dst.grid, np.int64),
         src_tiles=rows[:, :rank],
         dst_tiles=rows[:, rank : 2 * rank],
         dst_devices=dst_devices,

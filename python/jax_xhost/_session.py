@@ -39,7 +39,7 @@ class Session:
         self.before_flush: Callable[[], None] | None = None
         self.pending: dict[int, Transfer] = {}
         self.numbers = itertools.count(1)
-        self.closed = False
+        self.flushing = self.closed = False
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
         self._thread.start()
@@ -59,6 +59,9 @@ class Session:
                     logger.log(level, "%s", printable(text.decode(errors="replace")))
             except Exception:
                 logger.exception("internal error while serving transfers")
+
+    def stats(self) -> dict[str, Any]:
+        return dict(json.loads(self.native.stats()))
 
     def reap(self) -> None:
         for number in self.native.collect():
@@ -99,9 +102,10 @@ class Session:
             if flush:
                 if self.before_flush:
                     self.before_flush()
+                self.flushing = True
                 self.native.flush(math.inf)
         finally:
-            self.closed = True
+            self.flushing = self.closed = True
             self.native.close()
             if self._thread is not threading.current_thread():
                 self._thread.join()
@@ -110,15 +114,18 @@ class Session:
             self.on_notice = self.before_flush = None
             for transfer in list(self.pending.values()):
                 transfer._refresh()
-            counters = json.loads(self.native.stats())
+            counters = self.stats()
             _closed_counters.update({name: counters[name] for name in _COUNTERS})
             with contextlib.suppress(ValueError):
                 _sessions.remove(self)
+            if self._unreported:
+                _closed_with_errors.append(self)
 
 
 _lock = threading.RLock()
 _job: Session | None = None
 _sessions: list[Session] = []
+_closed_with_errors: collections.deque[Session] = collections.deque(maxlen=16)
 _closed_counters: collections.Counter[str] = collections.Counter()
 _epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
 _forked = False
@@ -158,11 +165,11 @@ def reap_all() -> None:
 
 
 def synchronize() -> None:
-    """Waits for all transfers that this process has started, and raises the first unreported error."""
+    """Waits for all that this process has started, and raises the first unreported error."""
     sessions = list(_sessions)
     for session in sessions:
         session.wait_for_all()
-    for session in sessions:
+    for session in (*_closed_with_errors, *sessions):
         session.raise_unreported()
 
 
@@ -191,6 +198,7 @@ def shutdown() -> None:
                 _epoch += 1
                 _fence.reallocated = 0
                 _closed_counters.clear()
+                _closed_with_errors.clear()
                 _settings.current.cache_clear()
 
 
@@ -219,12 +227,12 @@ def configure(
 
 
 def stats() -> dict[str, Any]:
-    """Counters since the last `shutdown()`, each peer's transport, and pending and recent transfers."""
+    """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
     total: dict[str, Any] = {name: _closed_counters[name] for name in _COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
     total["listen_address"] = None
     for session in list(_sessions):
-        own = json.loads(session.native.stats())
+        own = session.stats()
         for name in _COUNTERS:
             total[name] += own[name]
         for peer, transport in own["transports"].items():

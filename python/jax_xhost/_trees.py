@@ -120,14 +120,14 @@ def _kind(leaf: Any, subject: str, role: str) -> str:
     else:
         what = "a NumPy array" if isinstance(leaf, np.ndarray) else f"of type {type(leaf).__name__}"
         raise TypeError(
-            f"{subject} is {what}, not a jax.Array; make it one with jax.device_put(value, sharding), "
-            f"or leave it out"
+            f"{subject} is {what}, not a jax.Array; make it one with jax.device_put(value, "
+            f"sharding), or leave it out"
         )
     if kind not in _ACCEPTED[role]:
         raise TypeError(f"{subject} is {_CURES[kind]}")
-    if kind is SLOT and leaf._array is None:
+    if isinstance(leaf, Slot) and leaf._array is None:
         raise ValueError(f"{subject} is a Slot that was already used; make a new one with recycle")
-    if kind is ARRAY and leaf.is_deleted():
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
         raise ValueError(
             f"{subject} has been deleted, donated or used as a destination; use the array that "
             f"replaced it, such as the result of that transfer"

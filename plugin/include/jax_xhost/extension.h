@@ -61,7 +61,7 @@ typedef struct JaxXhost_Store {
   bool (*put)(void* context, JaxXhost_Bytes key, JaxXhost_Bytes value);
   /* Copies at most `capacity` bytes and returns their count, or 0 if there is no such key yet. */
   size_t (*try_get)(void* context, JaxXhost_Bytes key, char* value, size_t capacity);
-  void (*release)(void* context); /* Optional. The last call, also if creation fails. */
+  void (*release)(void* context); /* Optional. Once the session and its events are gone. */
 } JaxXhost_Store;
 
 typedef struct JaxXhost_Session_Create_Args {
@@ -243,7 +243,8 @@ typedef struct JaxXhost_Extension {
   bool (*Session_Flush)(JaxXhost_Session* session, double seconds);
   /* Cancels every transfer, says goodbye to the peers and ends the threads. */
   void (*Session_Close)(JaxXhost_Session* session);
-  /* Flushes and closes. Events may outlive their session. */
+  /* Flushes and closes. No other thread may be in a call on the session: Session_Close makes such
+   * calls return. Events may outlive their session. */
   void (*Session_Destroy)(JaxXhost_Session* session);
 
   /* Copies its arguments, starts the transfers and returns. Errors after that land on events. */

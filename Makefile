@@ -1,0 +1,75 @@
+# Every target sets up what it needs. `make PYTHON=python3.13 VENV=.venv13 test` uses another
+# interpreter, and JAX="jax==0.10.2 jaxlib==0.10.2" another JAX.
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?= jax
+ABI_DIR ?= build/abi
+WERROR ?= OFF
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
+CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
+
+.PHONY: demo test test-abi test-cpp test-gpu test-install fuzz bench lint format dev clean
+
+demo: $(VENV)/.built
+	$(BIN)/jax-xhost demo
+
+bench: $(VENV)/.built
+	$(BIN)/jax-xhost bench
+
+dev: $(VENV)/.built $(VENV)/.tools
+
+test: dev
+	$(BIN)/python -m pytest -m "not abi and not gpu and not install" $(ARGS)
+
+test-abi: dev $(ABI_DIR)/.installed
+	XHOST_ABI_DIR=$(ABI_DIR) $(BIN)/python -m pytest -m abi $(ARGS)
+
+test-install: dev
+	$(BIN)/python -m pytest -m install $(ARGS)
+
+test-cpp:
+	tests/cpp/run.sh asan tsan
+
+fuzz:
+	tests/cpp/run.sh fuzz 600
+
+# Offline, against the JAX that is installed.
+test-gpu:
+	PYTHON=$(PYTHON) tests/gpu/run.sh
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(JAX) tqdm scikit-build-core nanobind cmake ninja
+	touch $@
+
+$(VENV)/.built: $(VENV)/.created $(NATIVE)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable . \
+	  --config-settings='build-dir=build/{wheel_tag}' --config-settings=cmake.define.XHOST_WERROR=$(WERROR)
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.created requirements-dev.txt
+	$(PIP) $(JAX) -r requirements-dev.txt
+	touch $@
+
+$(ABI_DIR)/.installed: requirements-abi.txt | $(VENV)/.created
+	rm -rf $(ABI_DIR)
+	$(PIP) --no-deps --target $(ABI_DIR) -r $<
+	touch $@

@@ -1,0 +1,309 @@
+"""Pairs a link's calls with the other job's notes.
+
+A call on a link knows only its own side, so it cannot be planned, or given to the core, until the
+other job's processes have described theirs. Calls wait here, first in, first out for each tag and
+direction, and are launched by whichever thread brings the last missing piece.
+"""
+
+import collections
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from jax_xhost import _abi, _native
+from jax_xhost._errors import Failure, printable
+from jax_xhost._notes import CALL, FAILED, REFUSED, Note, Reader, Writer
+from jax_xhost._session import Session
+
+_MAX_UNPAIRED_NOTES = 1 << 20
+_causes = itertools.count(1 << 62)  # Clear of the core's.
+
+
+class Call:
+    """Stands in for the core's event until there is one."""
+
+    def __init__(self, note: Note, timeout: float = math.inf, size: int = 0) -> None:
+        self.note, self.timeout, self.size = note, timeout, size
+        self.number = 0
+        self.launch: Callable[[Note], _native.Event] | None = None
+        self.withdraw: Callable[[Call], bool] | None = None
+        self.since = time.monotonic()
+        self.admitted = True
+        self.event: _native.Event | None = None
+        self.failure: Failure | None = None
+        self.settled = threading.Event()
+
+    def wait(self, stage: int, seconds: float, /) -> bool | Failure:
+        if not self.settled.is_set():
+            if stage == _abi.ENQUEUED:
+                while seconds and not self.admitted and not self.settled.wait(0.01):
+                    pass
+                return self.failure or self.admitted or self.settled.is_set()
+            if stage == _abi.RECEIVED and self.note.sends:
+                return True
+            if not self.settled.wait(None if seconds == math.inf else seconds):
+                return False
+        return self.failure or self.event is None or self.event.wait(stage, seconds)
+
+    def cancel(self) -> bool:
+        withdraw = self.withdraw
+        return (withdraw is not None and withdraw(self)) or bool(self.event and self.event.cancel())
+
+    def progress(self) -> tuple[int, int]:
+        return self.event.progress() if self.event else (0, self.size)
+
+    def expect_hand_back(self, addresses: Sequence[int], /) -> None:
+        assert self.event is not None
+        self.event.expect_hand_back(addresses)
+
+
+class _Channel:
+    """Exists only while it is not idle."""
+
+    def __init__(self) -> None:
+        self.calls: collections.deque[Call] = collections.deque()
+        self.notes: dict[int, collections.deque[Note]] = {}
+        self.advanced = 0.0
+        self.failure: Failure | None = None  # Of any call that is made from now on.
+        self.broken = False  # The failure's turn has come, and the peers have been told.
+
+
+class Pairing:
+    def __init__(self, session: Session, peers: range, names: Sequence[str]) -> None:
+        self._session, self._peers, self._names = session, peers, names
+        self._lock = threading.Condition(threading.RLock())
+        self._writer = Writer()
+        self._readers = {peer: Reader(peers) for peer in peers}
+        self._channels: dict[tuple[bool, str], _Channel] = {}
+        self._unpaired = 0
+        self._lost: dict[int, Failure] = {}
+        self._next_deadline = math.inf
+        self._closed = False
+        self._watchdog = threading.Thread(target=self._watch, name="jax_xhost link", daemon=True)
+        self._watchdog.start()
+
+    def check(self, sends: bool, tag: str) -> Failure | None:
+        """The error that a new call would meet."""
+        with self._lock:
+            channel = self._channels.get((sends, tag))
+            if channel and channel.failure:
+                return channel.failure
+            for peer, notes in channel.notes.items() if channel and not channel.calls else ():
+                if notes[0].kind == FAILED:
+                    return self._heard(peer, notes[0])
+        native = self._session.native
+        return native.check([(p, sends) for p in self._peers], tag) if native.troubled else None
+
+    def is_awaited(self, sends: bool, tag: str) -> bool:
+        """Whether a new call would be launched at once."""
+        with self._lock:
+            channel = self._channels.get((sends, tag))
+            return bool(channel and not channel.calls and len(channel.notes) == len(self._peers))
+
+    def post(self, call: Call, failure: Failure | None = None) -> None:
+        """Takes the call's turn. With a failure, that is to fail the channel for the peers too."""
+        key = (call.note.sends, call.note.tag)
+        with self._lock:
+            if self._closed:
+                raise ValueError("this link is closed; connect again")
+            if failure is None and not (key in self._channels and self._channels[key].failure):
+                self._tell(call.note)
+            channel = self._channels.setdefault(key, _Channel())
+            call.withdraw = self._withdraw
+            call.admitted = not key[0] or len(channel.calls) < _abi.MAX_UNFINISHED_SENDS
+            channel.calls.append(call)
+            if failure := channel.failure or failure:
+                self._fail_from(channel, call, failure)
+            self._advance(key)
+            if not call.settled.is_set() and call.since + call.timeout < self._next_deadline:
+                self._lock.notify()
+
+    def on_notice(self, kind: int, peer: int, text: bytes) -> None:
+        with self._lock:
+            if kind == _abi.NOTE and peer in self._readers and peer not in self._lost:
+                try:
+                    self._on_note(peer, self._readers[peer].decode(text))
+                    return
+                except ValueError as error:
+                    why = f"{self._names[peer]} broke the protocol: {printable(str(error))}"
+                    self._lost[peer] = (_abi.PEER_FAILED, why, peer, next(_causes))
+            elif kind == _abi.PEER_LOST and peer in self._readers:
+                # The core's own error has the cause that its failed transfers have.
+                failure = self._session.native.check([(peer, True)], "\0")
+                self._lost.setdefault(peer, failure or (_abi.PEER_FAILED, "lost", peer, 0))
+            elif kind == _abi.CLOSED:
+                self._closed = True
+                self._cancel(lambda call: True)
+                self._lock.notify()
+            for key in list(self._channels):
+                self._advance(key)
+        if kind == _abi.CLOSED:
+            self._watchdog.join()
+
+    def flush(self) -> None:
+        """Cancels the receives that wait here, and waits until the sends have left."""
+        with self._lock:
+            self._cancel(lambda call: not call.note.sends)
+            sends = [call for channel in self._channels.values() for call in channel.calls]
+        for call in sends:
+            if call.note.kind == CALL:
+                call.settled.wait()
+
+    def _cancel(self, chosen: Callable[[Call], bool]) -> None:
+        for channel in list(self._channels.values()):
+            for call in list(filter(chosen, channel.calls)):
+                self._withdraw(call, "the link was closed")
+
+    def _withdraw(self, call: Call, why: str = "the transfer was cancelled") -> bool:
+        with self._lock:
+            if call.settled.is_set():
+                return False
+            key = (call.note.sends, call.note.tag)
+            self._fail_from(self._channels[key], call, (_abi.CANCELLED, why, -1, next(_causes)))
+            self._advance(key)
+            return True
+
+    def _tell(self, note: Note) -> None:
+        text = self._writer.encode(note)
+        for peer in self._peers:
+            self._session.native.send_note(peer, text)
+
+    def _on_note(self, peer: int, note: Note) -> None:
+        key = (not note.sends, note.tag)
+        channel = self._channels.setdefault(key, _Channel())
+        if channel.broken:
+            return
+        self._unpaired += 1
+        if self._unpaired > _MAX_UNPAIRED_NOTES:
+            raise ValueError("too many calls that this process has not matched")
+        channel.notes.setdefault(peer, collections.deque()).append(note)
+        self._advance(key)
+
+    def _settle(self, call: Call, failure: Failure | None = None) -> None:
+        call.failure, call.launch, call.withdraw = failure, None, None
+        call.settled.set()
+        # Its report from the core may have come before it had the event to look at.
+        if transfer := self._session.pending.get(call.number):
+            transfer._refresh()
+
+    def _fail_from(self, channel: _Channel, first: Call, failure: Failure) -> None:
+        """Earlier calls go on."""
+        channel.failure = channel.failure or failure
+        failed = [channel.calls.pop()]
+        while failed[-1] is not first:
+            failed.append(channel.calls.pop())
+        for call in reversed(failed):
+            self._settle(call, failure)
+
+    def _advance(self, key: tuple[bool, str]) -> None:
+        channel = self._channels[key]
+        while channel.calls and self._pair(channel, channel.calls[0]):
+            channel.advanced = time.monotonic()
+            if len(channel.calls) >= _abi.MAX_UNFINISHED_SENDS:
+                channel.calls[_abi.MAX_UNFINISHED_SENDS - 1].admitted = True
+        if channel.failure and not channel.calls and not channel.broken:
+            channel.broken = True
+            self._unpaired -= sum(map(len, channel.notes.values()))
+            channel.notes.clear()
+            if not self._closed and not self._session.flushing:
+                # One reaches peers that have launched the call, the other those yet to make one.
+                sends, tag = key
+                self._session.native.refuse(
+                    [(p, sends) for p in self._peers], tag, channel.failure[1]
+                )
+                self._tell(Note(FAILED, sends, tag, reason=channel.failure[1]))
+        if not (channel.calls or channel.notes or channel.failure):
+            del self._channels[key]
+
+    def _objection(self, channel: _Channel, call: Call) -> Failure | None:
+        for peer in self._peers:
+            if peer not in channel.notes:
+                if peer in self._lost:
+                    return self._lost[peer]
+            elif (note := channel.notes[peer][0]).kind != call.note.kind:
+                if note.kind != CALL:
+                    return self._heard(peer, note)
+                why = f"a call that {self._names[peer]} made was refused: {call.note.reason}"
+                return _abi.PEER_FAILED, why, peer, next(_causes)
+        return None
+
+    def _heard(self, peer: int, note: Note) -> Failure:
+        what = "gave up" if note.kind == FAILED else "refused"
+        why = f"{self._names[peer]} {what} the call: {note.reason}"
+        return _abi.PEER_FAILED, why, peer, next(_causes)
+
+    def _pair(self, channel: _Channel, call: Call) -> bool:
+        """Launches or fails the channel's oldest call, if it can yet."""
+        failure = self._objection(channel, call)
+        if failure is None:
+            if len(channel.notes) < len(self._peers):
+                return False
+            notes = [channel.notes[peer].popleft() for peer in self._peers]
+            channel.notes = {peer: rest for peer, rest in channel.notes.items() if rest}
+            self._unpaired -= len(notes)
+            if call.note.kind != REFUSED:
+                failure = self._launch(call, notes)
+        if failure:
+            self._fail_from(channel, call, failure)
+        else:
+            self._settle(channel.calls.popleft())
+        return True
+
+    def _launch(self, call: Call, notes: list[Note]) -> Failure | None:
+        assert call.launch is not None
+        try:
+            if any(note != notes[0] for note in notes):
+                raise ValueError("the other job's processes passed different leaves or options")
+            call.event = call.launch(notes[0])
+            return None
+        except (ValueError, TypeError) as error:
+            code, why = (
+                _abi.MISMATCH,
+                f"this job and {self._names[self._peers[0]]} disagree: {error}",
+            )
+        except Exception as error:
+            code, why = _abi.SYSTEM, f"{type(error).__name__}: {error}"
+        return code, printable(why), self._peers[0], next(_causes)
+
+    def _watch(self) -> None:
+        with self._lock:
+            while not self._closed:
+                now = time.monotonic()
+                self._next_deadline = math.inf
+                for key, channel in list(self._channels.items()):
+                    for call in channel.calls:
+                        deadline = max(call.since, channel.advanced) + call.timeout
+                        if deadline <= now and self._is_moving(key):
+                            channel.advanced = now
+                            deadline = now + call.timeout
+                        if deadline <= now:
+                            self._fail_from(channel, call, self._timeout(channel, call))
+                            self._advance(key)
+                            break
+                        self._next_deadline = min(self._next_deadline, deadline)
+                self._lock.wait(min(self._next_deadline - now, 3600))
+
+    def _is_moving(self, key: tuple[bool, str]) -> bool:
+        """Whether an earlier call of the channel is with the core, under its own deadline."""
+        calls = (transfer._event for transfer in list(self._session.pending.values()))
+        return any(
+            isinstance(c, Call) and c.event and (c.note.sends, c.note.tag) == key for c in calls
+        )
+
+    def _timeout(self, channel: _Channel, call: Call) -> Failure:
+        def describe(note: Note) -> str:
+            tag = f"tag '{printable(note.tag, 200)}'" if note.tag else "no tag"
+            return f"{'send' if note.sends else 'receive'} with {tag}"
+
+        peer = next((p for p in self._peers if p not in channel.notes), self._peers[0])
+        calls = (transfer._event for transfer in list(self._session.pending.values()))
+        others = [describe(c.note) for c in calls if isinstance(c, Call) and c is not call]
+        message = (
+            f"no progress for {call.timeout:g} s on the {describe(call.note)} (waiting for the "
+            f"peer's call, from {self._names[peer]}; 0 of {call.size} bytes moved). Check that "
+            f"every process of both jobs makes this call, with the same tag, or raise the timeout. "
+            f"Other pending transfers on this link: {', '.join(others[:8]) or 'none'}"
+        )
+        return _abi.TIMEOUT, message, peer, next(_causes)
