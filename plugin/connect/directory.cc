@@ -12,7 +12,7 @@ namespace {
 
 // A late peer finds us at once and dials us, so asking again is only a backstop, and can be rare.
 constexpr Duration kFirstPause = 2ms;
-constexpr Duration kLongestPause = 500ms;
+constexpr Duration kLastPause = 500ms;
 // How long closing waits for a store that does not answer.
 constexpr Duration kPatience = 2s;
 
@@ -80,7 +80,7 @@ void Directory::Run(State& state) {
     }
     int rank = next->first;
     next->second.due = Clock::now() + next->second.pause;
-    next->second.pause = std::min(2 * next->second.pause, kLongestPause);
+    next->second.pause = std::min(2 * next->second.pause, kLastPause);
 
     lock.unlock();
     std::string card = rank == state.rank ? "" : state.store->TryGet(key(rank));

@@ -25,6 +25,8 @@ constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 constexpr Stream::Traits kRingTraits{
     .name = "shm", .read_ahead = 512, .shortest_run = 128, .polled = true};
 
+}  // namespace
+
 // Counters only grow; each has one writer and a pair of cache lines to itself.
 struct Ring {
   alignas(128) std::atomic<uint64_t> written;
@@ -33,6 +35,8 @@ struct Ring {
   alignas(128) std::atomic<uint32_t> writer_sleeps;
   alignas(4096) char bytes[kRingBytes];
 };
+
+namespace {
 
 // Calls copy(memory, place in the ring, length) for up to `limit` bytes, and returns their count.
 template <class Copy>

@@ -91,21 +91,28 @@ def register_ffi(name: str, capsule: object) -> None:
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
 
 
-def context_is_plain() -> bool:
-    return not (
-        config.disable_jit.value
-        or config.debug_nans.value
-        or config.debug_infs.value
-        or not mesh.get_abstract_mesh().empty
-    )
+_UNCHANGED = contextlib.nullcontext()
 
 
-@contextlib.contextmanager
-def plain_context(wide: bool = False) -> Iterator[None]:
+def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]:
     """Turns off the user's settings that would change what our own programs do.
 
     With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
     """
+    if (
+        config.disable_jit.value
+        or config.debug_nans.value
+        or config.debug_infs.value
+        or config.transfer_guard_host_to_device.value not in (None, "allow")
+        or not mesh.get_abstract_mesh().empty
+        or (wide and not config.enable_x64.value)
+    ):
+        return _override(wide)
+    return _UNCHANGED
+
+
+@contextlib.contextmanager
+def _override(wide: bool) -> Iterator[None]:
     with (
         jax.disable_jit(False),
         jax.debug_nans(False),

@@ -60,8 +60,6 @@ def allocate_like(shard: Any, size: int) -> Any:
 
 
 def _run(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
-    if not wide and _compat.context_is_plain():
-        return program(*args)
     with _compat.plain_context(wide):
         return program(*args)
 
