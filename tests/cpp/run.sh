@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Builds the C++ tests under build/ and runs them.
+#
+#   run.sh asan [ctest options]   under AddressSanitizer and UBSan
+#   run.sh tsan [ctest options]   under ThreadSanitizer
+#   run.sh fuzz [SECONDS]         fuzzes the wire parser; a failing input lands in build/asan/
+#
+# Needs CMake, Ninja, GoogleTest, and Clang with its runtimes. On Debian:
+#   apt-get install cmake ninja-build libgtest-dev clang libclang-rt-dev llvm
+# CXX chooses another Clang, and JOBS the number of parallel jobs.
+set -euo pipefail
+
+cd "$(dirname "$0")/../.."
+jobs=${JOBS:-$(nproc)}
+export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
+export TSAN_OPTIONS=${TSAN_OPTIONS:-halt_on_error=1}
+
+# build asan|tsan TARGET. The fuzzer shares the objects of the asan build.
+build() {
+  local flags="-O1 -gline-tables-only -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS" fuzz=OFF
+  if [[ $1 == asan ]]; then
+    flags+=" -fsanitize=address,undefined -fno-sanitize-recover=all"
+    fuzz=ON
+  else
+    flags+=" -fsanitize=thread"
+  fi
+  cmake -S . -B "build/$1" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="${CXX:-clang++}" \
+    -DCMAKE_CXX_FLAGS="$flags" -DXHOST_PYTHON=OFF -DXHOST_TESTS=ON -DXHOST_WERROR=ON \
+    -DXHOST_FUZZ="$fuzz"
+  cmake --build "build/$1" --target "$2" --parallel "$jobs"
+}
+
+# The runtimes of Clang 17 and older crash at start where the kernel randomizes 32 address bits.
+launch() {
+  if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
+}
+
+case ${1:-} in
+  asan | tsan)
+    build "$1" xhost_tests
+    cd "build/$1"
+    launch ctest --output-on-failure --no-tests=error --parallel "$jobs" "${@:2}"
+    ;;
+  fuzz)
+    build asan xhost_fuzz_wire
+    export XHOST_FUZZ_SEEDS=build/asan/corpus
+    launch build/asan/tests/cpp/xhost_fuzz_wire -max_total_time="${2:-60}" -max_len=2048 \
+      -timeout=20 -print_final_stats=1 -artifact_prefix=build/asan/ \
+      "$XHOST_FUZZ_SEEDS" tests/cpp/corpus
+    ;;
+  *)
+    echo "usage: $0 asan|tsan [ctest options], or $0 fuzz [SECONDS]" >&2
+    exit 2
+    ;;
+esac
