@@ -2,6 +2,7 @@
 
 #include <map>
 #include <set>
+#include <thread>
 
 #include "base/text.h"
 #include "cuda/resources.h"
@@ -39,12 +40,23 @@ Result<std::set<Marks>> TakeMarks(const ffi::CallFrame& frame) {
   return taken;
 }
 
+// XLA frees the arguments of a call that fails, so this must not give up while they are written.
+// The event fires in the end, because a transfer that is stuck is aborted.
+Failure WaitOnHost(const Event& event) {
+  for (;; std::this_thread::sleep_for(100us)) {
+    XHOST_ASSIGN(fired, event.Fired());
+    if (fired) return {};
+  }
+}
+
 // XLA has made the stream's context current. The events may belong to any.
 Failure WaitOn(CuStream stream, const ffi::CallFrame& frame) {
   XHOST_ASSIGN(taken, TakeMarks(frame));
   for (const Marks& marks : taken) {
     for (const Mark& mark : *marks) {
-      XHOST_TRY(XHOST_CUDA(cuStreamWaitEvent, stream, mark.event->get(), 0));
+      if (XHOST_CUDA(cuStreamWaitEvent, stream, mark.event->get(), 0)) {
+        XHOST_TRY(WaitOnHost(*mark.event));
+      }
     }
   }
   return {};

@@ -8,6 +8,8 @@ namespace {
 
 // When NCCL notices trouble, the control connection is usually about to say what really happened.
 constexpr Duration kExplanationTime = 200ms;
+// Launches take microseconds, unless NCCL's own queue is full.
+constexpr Duration kSettlingTime = 200ms;
 constexpr Duration kPulseInterval = 5ms;
 
 }  // namespace
@@ -35,7 +37,7 @@ void Lane::Raise(Task& task, Job::Stage stage) {
 bool Lane::Step(Time now) {
   if (!busy()) return false;
   if (state_ == kAborting) {
-    FinishAbort();
+    FinishAbort(now);
   } else if (Failure failure = Advance(now)) {
     Abort(*failure);
   }
@@ -147,9 +149,19 @@ void Lane::Abort(const Error& why) {
     task->failure = why;
     if (!launched) Raise(*task, Job::kFinished);
   }
-  if (!comm_) {
-    aborted_ = true;
-    return;
+  abort_by_ = Clock::now() + (launched ? kSettlingTime : 0ms);
+  StartAbort(Clock::now());
+}
+
+// A launch that is in progress may put its kernel on the stream until ncclCommAbort returns, which
+// can take long. So it gets a moment to end first; then an idle stream proves that all is over.
+void Lane::StartAbort(Time now) {
+  if (!comm_) return;
+  if (!settled_) {
+    NcclResult status = kNcclInProgress;
+    Nccl().ncclCommGetAsyncError(comm_, &status);
+    settled_ = status != kNcclInProgress;
+    if (!settled_ && now < abort_by_) return;
   }
   // It ends our kernels at once, but returns only when it has freed its memory, which waits for
   // every kernel on the device. Nothing else calls NCCL on this communicator from here on.
@@ -162,7 +174,8 @@ void Lane::Abort(const Error& why) {
 
 // The staging area stays until the lane is destroyed: freeing device memory waits for all kernels
 // on the device, and another lane's may be waiting for its peer.
-void Lane::FinishAbort() {
+void Lane::FinishAbort(Time now) {
+  StartAbort(now);
   if (!aborted_ && !settled_) return;
   if (stream_) {
     Context::Scope scope(*context_);

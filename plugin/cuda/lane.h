@@ -79,7 +79,8 @@ class Lane {
   Failure LaunchGroup(const std::vector<Operation>& group);
   Failure AddCheckpoint(const std::shared_ptr<Task>& task, uint64_t bytes);
   void Raise(Task& task, Job::Stage stage);
-  void FinishAbort();
+  void StartAbort(Time now);
+  void FinishAbort(Time now);
 
   Devices& devices_;
   const int device_;
@@ -104,6 +105,7 @@ class Lane {
   size_t in_flight_ = 0;
   Time next_pulse_{};
 
+  Time abort_by_{};
   std::thread aborter_;
   std::atomic<bool> aborted_{false};
 };

@@ -133,7 +133,9 @@ Result<std::unique_ptr<HeldBuffer>> HeldBuffer::Hold(PJRT_Buffer* buffer) {
   {
     std::lock_guard lock(references_mutex);
     Buffer_IncreaseExternalReferenceCount increase{.buffer = buffer};
-    XHOST_TRY(TakeError(RawCall(increase)));
+    if (Failure failure = TakeError(RawCall(increase))) {
+      return Invalid("its buffer cannot be held: " + failure->message);
+    }
     held->buffer = buffer;
   }
   XHOST_ASSIGN(pointer, Call(Buffer_OpaqueDeviceMemoryDataPointer{.buffer = buffer}));

@@ -243,6 +243,7 @@ def warm_up(arrays: Any, dsts: Any) -> None:
     ties = _aliasing.destination_ties(dst, leaves, src, sources)
     if plan.cuda:
         _cuda.prepare()
+        _cuda.load_allocators(dst, leaves)
     event = session.native.connect(plan.program, _settings.current().timeout)
     _fence.fence_for(dst, leaves, ties).compile(leaves)
     if plan.cuda:

@@ -25,7 +25,7 @@ from jax_xhost._pieces import (
 )
 from jax_xhost._plan import Plan
 from jax_xhost._routes import Ints
-from jax_xhost._trees import Tree
+from jax_xhost._trees import SPEC, Tree
 
 HAND_BACK_TARGET = "jax_xhost_hand_back"
 _NOWHERE = 1  # The address of a piece that is never touched.
@@ -38,8 +38,8 @@ ShardOf = Callable[[int, int], tuple[Any, Callable[[Ints], Ints] | None]]
 def prepare() -> None:
     if os.environ.get("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "").strip().lower() in ("1", "true"):
         raise ValueError(
-            "PJRT_GPU_ENABLE_ASYNC_DISPATCH is set, so XLA's collectives and our transfers could be "
-            "launched in different orders on different processes, and deadlock; unset it"
+            "PJRT_GPU_ENABLE_ASYNC_DISPATCH is set, so XLA's collectives and our transfers could "
+            "be launched in different orders on different processes, and deadlock; unset it"
         )
     _compat.register_ffi(HAND_BACK_TARGET, _native.hand_back_handler())
 
@@ -61,6 +61,28 @@ def _batches(shards: list[Any]) -> Iterator[list[int]]:
             yield members[start : start + _fence.BATCH]
 
 
+class _Loan:
+    """Keeps a shard's memory alive, and makes a stream wait for its writer.
+
+    Up to jax 0.11, XLA's CUDA plugin keeps a buffer's loans in a list that has no lock, and adds to
+    it without the GIL. Loans end on any thread, so ours begin and end one at a time.
+    """
+
+    __slots__ = ("_hold",)
+    _lock = threading.RLock()  # The garbage collector may end one loan while another begins.
+
+    def __init__(self, shard: Any, stream: int) -> None:
+        with self._lock:
+            self._hold = _compat.borrow_on_stream(shard, stream)
+
+    def __del__(self) -> None:
+        with self._lock:
+            self._hold = None
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Loan, "_lock", threading.RLock()))
+
+
 class Streams:
     """One idle stream for each device, on which a call's dependencies are gathered."""
 
@@ -73,7 +95,7 @@ class Streams:
         if device not in self._streams:
             ours = self._rank << _abi.PROCESS_SHIFT | _placement.device_id(device) & _abi.INDEX_MASK
             self._streams[device] = (self._kind, ours, self._session.idle_stream(ours))
-        return _compat.borrow_on_stream(shard, self._streams[device][2])
+        return _Loan(shard, self._streams[device][2])
 
     def dependencies(self) -> list[tuple[int, int, int]]:
         return list(self._streams.values())
@@ -204,6 +226,13 @@ class Destinations(_buffers.Destinations):
             self.arrays[i] = jax.make_array_from_single_device_arrays(
                 leaves[i].shape, sharding, shards
             )
+
+
+def load_allocators(tree: Tree, leaves: list[Any]) -> None:
+    """A program's first run loads its kernels, and that may wait for a receive that is pending."""
+    for i in tree.side.held:
+        if tree.kinds[i] is SPEC:
+            _fence.allocate(leaves[i], tree.side.leaves[i])
 
 
 def compile_hand_back(tree: Tree, leaves: list[Any]) -> None:
