@@ -48,5 +48,10 @@ struct Spelling<Result(Parameters...)> {
                 sizeof(static_cast<ours*>(nullptr)->our_field) ==          \
                     sizeof(static_cast<real*>(nullptr)->real_field))
 
+// A field of the same name, place and type.
+#define SAME_MEMBER(ours, real, field)  \
+  SAME_FIELD(ours, field, real, field); \
+  static_assert(std::is_same_v<decltype(ours::field), Ours<decltype(real::field)>>)
+
 #define SAME_VALUE(ours, real) \
   static_assert(static_cast<long long>(ours) == static_cast<long long>(real))
