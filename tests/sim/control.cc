@@ -31,6 +31,11 @@ void sim_clear_faults() {
   Global().faults.clear();
 }
 
+void sim_report(const char* violation) {
+  Lock lock = Acquire();
+  Violation(violation);
+}
+
 // One "name value" per line.
 const char* sim_counters() {
   Lock lock = Acquire();

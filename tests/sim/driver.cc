@@ -32,6 +32,8 @@ struct Event {
 
 bool initialized = false;
 int retained[kDevices];
+// After a failed push, a caller can only leak a resource or try to release it without a context.
+thread_local bool push_failed = false;
 
 Registry<CuEvent, Event>& Events() {
   static auto& events = *new Registry<CuEvent, Event>("event");
@@ -151,7 +153,9 @@ CuResult cuDevicePrimaryCtxRelease_v2(CuDevice device) {
 }
 
 CuResult cuCtxPushCurrent_v2(CuContext context) {
+  push_failed = true;
   SIM_ENTER();
+  push_failed = false;
   const uintptr_t device = reinterpret_cast<uintptr_t>(context) - kFirstContext;
   if (device >= kDevices || retained[device] == 0) {
     return Refuse(kInvalidContext, "cuCtxPushCurrent: not a retained context");
@@ -187,8 +191,10 @@ CuResult cuStreamCreateWithPriority(CuStream* stream, unsigned flags, int priori
 
 CuResult cuStreamDestroy_v2(CuStream handle) {
   Lock lock = Acquire();
-  std::shared_ptr<Stream> stream;
-  if (CuResult error = FindStream(__func__, handle, stream)) return error;
+  auto* found = Streams().Find(handle, __func__);
+  if (!found) return kInvalidHandle;
+  const std::shared_ptr<Stream> stream = *found;
+  if (!push_failed) CheckContext(__func__, stream->device());
   CheckNoGroupInProgress(__func__, *stream);
   Streams().Remove(handle);
   stream->Destroy(lock);
@@ -261,9 +267,10 @@ CuResult cuMemAlloc_v2(CuPointer* address, size_t size) {
 
 CuResult cuMemFree_v2(CuPointer address) {
   Lock lock = Acquire();
-  if (CuResult error = CheckContext(__func__, ledger::DeviceOf(address))) return error;
+  const std::optional<int> device = ledger::DeviceOf(address);
+  if (!push_failed) CheckContext(__func__, device);
   if (!ledger::Free(address)) return kInvalidValue;
-  Stream::SynchronizeDevice(lock, *CurrentDevice());
+  Stream::SynchronizeDevice(lock, *device);
   std::free(reinterpret_cast<void*>(address));
   return Injected(__func__).value_or(kCuSuccess);
 }

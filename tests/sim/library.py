@@ -8,6 +8,7 @@ _SIGNATURES = {
     "sim_set": (None, c_char_p, c_int64),
     "sim_plant": (None, c_char_p, c_int64, c_int, c_bool),
     "sim_clear_faults": (None,),
+    "sim_report": (None, c_char_p),
     "sim_counters": (c_char_p,),
     "sim_take_violations": (c_char_p,),
     "sim_borrow": (c_bool, c_void_p, c_size_t, c_int, c_void_p),
