@@ -82,8 +82,8 @@ def _pattern(shape: Shape, offset: Any, block: Shape, corner: Sequence[Any]) -> 
     """The `block` that starts at `corner`, of an array of `shape`."""
     position = jnp.zeros(block, DTYPE)
     for axis, (length, start) in enumerate(zip(shape, corner, strict=True)):
-        position = position * np.uint32(length) + jax.lax.broadcasted_iota(DTYPE, block, axis)
-        position += start
+        position *= np.uint32(length % 2**32)
+        position += jax.lax.broadcasted_iota(DTYPE, block, axis) + start
     values: jax.Array = position * np.uint32(2654435761) + offset
     return values
 

@@ -154,7 +154,7 @@ class Ppermute(Lane):
         self._send, self._receive = programs[context.me], programs[context.peer]
 
     def _compile(self, source: int) -> Any:
-        shift = jax.shard_map(
+        shift: Any = jax.shard_map(
             lambda leaves: jax.lax.ppermute(leaves, "pair", [(source, 1 - source)]),
             mesh=self._both.mesh,
             in_specs=self._both.spec,
@@ -178,9 +178,10 @@ class Ppermute(Lane):
         self._zeros[-1].block_until_ready()
 
     def receive(self) -> Leaves:
-        self._dsts = self._receive(self._unread, self._dsts)
-        self._dsts[-1].block_until_ready()
-        return self._dsts
+        dsts: Leaves = self._receive(self._unread, self._dsts)
+        dsts[-1].block_until_ready()
+        self._dsts = dsts
+        return dsts
 
 
 def mpi_problem() -> str | None:
