@@ -1,4 +1,4 @@
-// The libFuzzer target. Its corpus starts from Seeds() and from the inputs in corpus/.
+// The libFuzzer target. It starts from Seeds() and Corpus().
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -6,14 +6,15 @@
 
 #include "wire_script.h"
 
-// Writes the seeds into the folder that XHOST_FUZZ_SEEDS names.
+// Writes those into the folder that XHOST_FUZZ_SEEDS names.
 extern "C" int LLVMFuzzerInitialize(int*, char***) {
   const char* folder = std::getenv("XHOST_FUZZ_SEEDS");
   if (!folder) return 0;
   std::filesystem::create_directories(folder);
-  int number = 0;
-  for (const auto& seed : xhost::test::Seeds()) {
-    std::ofstream(std::string(folder) + "/seed-" + std::to_string(number++)) << seed.script;
+  std::vector<std::string> scripts = xhost::test::Corpus();
+  for (const auto& seed : xhost::test::Seeds()) scripts.push_back(seed.script);
+  for (size_t i = 0; i < scripts.size(); ++i) {
+    std::ofstream(std::string(folder) + "/seed-" + std::to_string(i)) << scripts[i];
   }
   return 0;
 }

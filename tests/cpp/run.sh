@@ -45,8 +45,7 @@ case ${1:-} in
     build asan xhost_fuzz_wire
     export XHOST_FUZZ_SEEDS=build/asan/corpus
     launch build/asan/tests/cpp/xhost_fuzz_wire -max_total_time="${2:-60}" -max_len=2048 \
-      -timeout=20 -print_final_stats=1 -artifact_prefix=build/asan/ \
-      "$XHOST_FUZZ_SEEDS" tests/cpp/corpus
+      -timeout=20 -print_final_stats=1 -artifact_prefix=build/asan/ "$XHOST_FUZZ_SEEDS"
     ;;
   *)
     echo "usage: $0 asan|tsan [ctest options], or $0 fuzz [SECONDS]" >&2

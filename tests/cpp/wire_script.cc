@@ -1,5 +1,7 @@
 #include "wire_script.h"
 
+#include <fstream>
+
 #include "connect/handshake.h"
 #include "wire_rig.h"
 
@@ -169,6 +171,19 @@ std::vector<Seed> Seeds() {
                        frame(kNote, 0, 0, "note") + frame(kGoodbye, 0),
                    0});
   return seeds;
+}
+
+std::vector<std::string> Corpus() {
+  std::vector<std::string> scripts;
+  std::ifstream file(XHOST_CORPUS);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with('#')) continue;
+    std::string& script = scripts.emplace_back();
+    for (size_t i = 0; i < line.size(); i += 2) {
+      script += static_cast<char>(std::stoi(line.substr(i, 2), nullptr, 16));
+    }
+  }
+  return scripts;
 }
 
 }  // namespace xhost::test

@@ -18,4 +18,7 @@ struct Seed {
 // Correct conversations, from which the fuzzer starts.
 std::vector<Seed> Seeds();
 
+// What it has found, from wire_corpus.txt.
+std::vector<std::string> Corpus();
+
 }  // namespace xhost::test

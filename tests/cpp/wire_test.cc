@@ -1,9 +1,6 @@
 // Frames from a peer, right and wrong, and moments in mid-transfer that real threads rarely hit.
 #include <gtest/gtest.h>
 
-#include <filesystem>
-#include <fstream>
-
 #include "wire_rig.h"
 #include "wire_script.h"
 
@@ -155,14 +152,9 @@ TEST(Wire, SeedsReachTheirEndsAndSurviveEveryCutAndFlip) {
 }
 
 TEST(Wire, InputsThatTheFuzzerFoundBreakNoInvariant) {
-  int replayed = 0;
-  for (const auto& entry : std::filesystem::directory_iterator(XHOST_CORPUS)) {
-    std::ostringstream script;
-    script << std::ifstream(entry.path()).rdbuf();
-    RunScript(script.str());
-    ++replayed;
-  }
-  EXPECT_GT(replayed, 0);
+  int successes = 0;
+  for (const std::string& script : Corpus()) successes += RunScript(script);
+  EXPECT_GT(successes, 0);
 }
 
 }  // namespace
