@@ -108,6 +108,7 @@ void Engine::Settle() {
     AdvanceLocal(*call);
     ledger_.Settle(*call);
   }
+  if (any) caller_bed_.Wake();
   if (any && sleepers_) changed_.notify_all();
 }
 

@@ -49,7 +49,19 @@ class Engine final : Connector::Events, TransportEvents {
   using Lock = std::unique_lock<PoliteMutex>;
   class Driving;
 
-  Engine(Options options, DeviceFactory make_device, Waker waker, Waker alarm, Fd epoll);
+  // Where one thread sleeps in poll(). Only that thread resets the alarm, so no wake-up is lost.
+  struct Bed {
+    Waker alarm;
+    bool taken = false;
+    bool asleep = false;  // And not yet woken.
+
+    void Wake() {
+      if (std::exchange(asleep, false)) alarm.Wake();
+    }
+  };
+
+  Engine(Options options, DeviceFactory make_device, Waker waker, Waker thread_alarm,
+         Waker caller_alarm, Fd epoll);
 
   // engine.cc: calls.
   Peer& PeerOf(int rank);
@@ -79,17 +91,21 @@ class Engine final : Connector::Events, TransportEvents {
   bool Poll(bool look_at_sockets = false);
   void Flush();
   bool HasWorkNow() const;
-  bool Wait(Lock& lock, Time deadline, Time spin_from, const std::function<bool()>& done);
+  bool Wait(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
+  void Drive(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
+  bool Spin(bool progress, Time now, Time until);
+  void PostReports();
   void Run();
   void Park();
-  void Sleep(Lock& lock);
+  void Sleep(Lock& lock, Bed& bed, Time until);
   void Rouse();
 
   const Options options_;
   const DeviceFactory make_device_;
   Notices notices_;
   Inbox inbox_;
-  Waker alarm_;  // Only the engine's thread resets it; a caller that drives empties the inbox.
+  Bed thread_bed_;
+  Bed caller_bed_;  // Further callers wait on changed_.
   Fd epoll_;
   std::string listen_address_;
 
@@ -107,10 +123,10 @@ class Engine final : Connector::Events, TransportEvents {
   bool any_socket_carries_data_ = false;
   bool closing_ = false;
   bool closed_ = false;
-  bool thread_sleeps_ = false;
   Time next_deadline_ = Time::max();
   Time next_socket_look_{};
   Time last_progress_{};
+  Time crowded_until_{};
 
   // The engine's thread keeps out of the way while a caller drives, and until the lease ends.
   std::atomic<int> drivers_{0};

@@ -15,12 +15,14 @@ Error Closing() {
 
 }  // namespace
 
-Engine::Engine(Options options, DeviceFactory make_device, Waker waker, Waker alarm, Fd epoll)
+Engine::Engine(Options options, DeviceFactory make_device, Waker waker, Waker thread_alarm,
+               Waker caller_alarm, Fd epoll)
     : options_(std::move(options)),
       make_device_(std::move(make_device)),
       notices_(options_.reports),
       inbox_(std::move(waker)),
-      alarm_(std::move(alarm)),
+      thread_bed_{std::move(thread_alarm)},
+      caller_bed_{std::move(caller_alarm)},
       epoll_(std::move(epoll)),
       ledger_(options_),
       stripes_(std::in_place, static_cast<TransportEvents&>(*this), options_.stripes),
@@ -39,11 +41,13 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
     if (auto chosen = ChooseInterface(options.interface, ""); !chosen) return chosen.error();
   }
   XHOST_ASSIGN(waker, Waker::Create());
-  XHOST_ASSIGN(alarm, Waker::Create());
+  XHOST_ASSIGN(thread_alarm, Waker::Create());
+  XHOST_ASSIGN(caller_alarm, Waker::Create());
   Fd epoll = Fd::Open([] { return epoll_create1(EPOLL_CLOEXEC); });
   if (!epoll) return SystemError("epoll_create1");
   std::shared_ptr<Engine> engine(new Engine(std::move(options), std::move(make_device),
-                                            std::move(waker), std::move(alarm), std::move(epoll)));
+                                            std::move(waker), std::move(thread_alarm),
+                                            std::move(caller_alarm), std::move(epoll)));
   if (engine->options_.size > 1) {
     XHOST_ASSIGN(listeners, Listeners::Open(engine->options_));
     XHOST_ASSIGN(connector_waker, Waker::Create());

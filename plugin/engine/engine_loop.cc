@@ -17,6 +17,12 @@ constexpr Duration kLease = 400us;
 // hides the cost of waking up from more transfers; shorter wastes less processor time.
 constexpr Duration kCallerSpin = 2ms;
 constexpr Duration kThreadSpin = 100us;
+// After this long without progress, a caller leaves the I/O to the engine's thread.
+constexpr Duration kCallerPatience = 10ms;
+// A yield that takes this long went to a busy thread, for a whole time slice. A sleeper gets its
+// core back sooner than that, so for a while nobody spins.
+constexpr Duration kLostCore = 700us;
+constexpr Duration kCrowdedTime = 30ms;
 // With only rings to read, the sockets matter just for a peer's death.
 constexpr Duration kSocketInterval = 200us;
 
@@ -68,39 +74,79 @@ Engine::Driving::~Driving() {
   engine_.lease_ = hand_over ? Time{} : Clock::now() + kLease;
   --engine_.drivers_;
   // A sleeping thread knows of neither new deadlines nor new reports.
-  if (hand_over || engine_.thread_sleeps_) engine_.Rouse();
+  engine_.caller_bed_.Wake();
+  if (hand_over || engine_.thread_bed_.asleep) engine_.Rouse();
 }
 
 void Engine::Rouse() {
-  if (std::exchange(thread_sleeps_, false)) alarm_.Wake();
+  thread_bed_.Wake();
   std::lock_guard lock(park_mutex_);
   unparked_.notify_one();
 }
 
-bool Engine::Wait(Lock& lock, Time deadline, Time spin_from, const std::function<bool()>& done) {
+// Between two rounds of Poll. Returns false if the driver should sleep instead.
+bool Engine::Spin(bool progress, Time now, Time until) {
+  if (!progress && (now >= until || now < crowded_until_)) return false;
+  mutex_.LetOthersIn(!progress);
+  if (Time after = Clock::now(); !progress && after > now + kLostCore) {
+    crowded_until_ = after + kCrowdedTime;
+  }
+  return true;
+}
+
+void Engine::Sleep(Lock& lock, Bed& bed, Time until) {
+  bool idle = std::ranges::all_of(connected_, [](const Peer* peer) {
+    return peer->connection().stream()->PrepareToSleep(peer->connection().has_output());
+  });
+  if (idle) {
+    // Polling the epoll descriptor takes no event from it; only Poll does, under the lock.
+    pollfd watched[] = {
+        {epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}, {bed.alarm.fd(), POLLIN, 0}};
+    until = std::min(until, next_deadline_);
+    bed.taken = bed.asleep = true;
+    lock.unlock();
+    poll(watched, std::size(watched), until == Time::max() ? -1 : MillisecondsUntil(until));
+    lock.lock();
+    if (!std::exchange(bed.asleep, false)) bed.alarm.Reset();
+    bed.taken = false;
+    next_socket_look_ = {};
+  }
+  if (thread_bed_.asleep || caller_bed_.asleep) return;  // The other still wants its events.
+  for (Peer* peer : connected_) peer->connection().stream()->Awake();
+}
+
+void Engine::Drive(Lock& lock, Time deadline, Time active, const std::function<bool()>& done) {
+  Driving driving(*this);
+  while (!done()) {
+    bool progress = Poll();
+    Time now = Clock::now();
+    if (done() || now >= deadline) return;
+    if (now > active + kCallerPatience) PostReports();
+    Time last = std::max(active, last_progress_);
+    if (Spin(progress, now, last + kCallerSpin)) continue;
+    if (now >= last + kCallerPatience || caller_bed_.taken) return driving.Resign();
+    Sleep(lock, caller_bed_, std::min(deadline, last + kCallerPatience));
+  }
+}
+
+bool Engine::Wait(Lock& lock, Time deadline, Time active, const std::function<bool()>& done) {
   while (!done()) {
     Time now = Clock::now();
     if (now >= deadline) return false;
-    auto worth_spinning = [&] { return now < std::max(spin_from, last_progress_) + kCallerSpin; };
-    if (worth_spinning()) {
-      Driving driving(*this);
-      for (; !done() && now < deadline; now = Clock::now()) {
-        bool progress = Poll();
-        if (done()) break;
-        if (!worth_spinning()) {
-          driving.Resign();
-          break;
-        }
-        mutex_.LetOthersIn(!progress);
-      }
-    } else {
-      if (lease_.exchange(Time{}) != Time{}) Rouse();
-      ++sleepers_;
-      changed_.wait_until(lock, std::min(deadline, now + 1h));
-      --sleepers_;
+    if (now < std::max(active, last_progress_) + kCallerPatience && !caller_bed_.taken) {
+      Drive(lock, deadline, active, done);
+      continue;
     }
+    if (lease_.exchange(Time{}) != Time{}) Rouse();
+    ++sleepers_;
+    changed_.wait_until(lock, std::min(deadline, now + 1h));
+    --sleepers_;
   }
   return true;
+}
+
+void Engine::PostReports() {
+  if (ledger_.has_reports()) notices_.Post({JaxXhost_NoticeReports, -1, {}});
 }
 
 void Engine::Park() {
@@ -110,27 +156,6 @@ void Engine::Park() {
     Time until = drivers_ ? now + kLease : lease_.load();
     if (until <= now) return;
     unparked_.wait_until(lock, until);
-  }
-}
-
-void Engine::Sleep(Lock& lock) {
-  bool idle = std::ranges::all_of(connected_, [](const Peer* peer) {
-    return peer->connection().stream()->PrepareToSleep(peer->connection().has_output());
-  });
-  if (idle) {
-    // Polling the epoll descriptor takes no event from it; only Poll does, under the lock.
-    pollfd watched[] = {
-        {epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}, {alarm_.fd(), POLLIN, 0}};
-    int timeout = next_deadline_ == Time::max() ? -1 : MillisecondsUntil(next_deadline_);
-    thread_sleeps_ = true;
-    lock.unlock();
-    poll(watched, std::size(watched), timeout);
-    lock.lock();
-    if (!std::exchange(thread_sleeps_, false)) alarm_.Reset();
-    next_socket_look_ = {};
-  }
-  for (Peer* peer : connected_) {
-    if (peer->connected()) peer->connection().stream()->Awake();
   }
 }
 
@@ -150,11 +175,9 @@ void Engine::Run() {
       for (auto& [rank, peer] : peers_) peer.Lose({JaxXhost_System, exception.what()});
       connected_.clear();
     }
-    if (ledger_.has_reports()) notices_.Post({JaxXhost_NoticeReports, -1, {}});
-    if (progress || Clock::now() < last_progress_ + kThreadSpin) {
-      mutex_.LetOthersIn(!progress);
-    } else {
-      Sleep(lock);
+    PostReports();
+    if (!Spin(progress, Clock::now(), last_progress_ + kThreadSpin)) {
+      Sleep(lock, thread_bed_, Time::max());
     }
   }
 }

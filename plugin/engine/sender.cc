@@ -151,8 +151,9 @@ Failure Sender::OnDone(uint64_t id) {
   auto found = matched_.find(id);
   if (found == matched_.end()) return {};  // It has failed here meanwhile.
   Message& message = *found->second;
-  const Payload& payload = message.job->payload;
-  bool sent = message.terms.cuda ? message.confirmed : payload.touched();
+  Payload& payload = message.job->payload;
+  payload.Quiesce();  // A stripe may not have counted its last bytes yet.
+  bool sent = message.terms.cuda ? message.confirmed : message.job->moved == payload.size();
   if (message.state != Message::kMoving || (payload.size() && !sent)) {
     return ProtocolError("it acknowledged unsent bytes");
   }
@@ -160,8 +161,6 @@ Failure Sender::OnDone(uint64_t id) {
   auto entry = channels_.find(message.tag());
   entry->second.moving.erase(std::ranges::find(entry->second.moving, &message));
   entry->second.advanced = Clock::now();
-  message.job->payload.Close();  // A stripe may not have counted its last bytes yet.
-  message.job->moved = message.job->payload.size();
   route_.End(message);
   Advance(entry);
   return {};

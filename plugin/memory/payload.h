@@ -63,7 +63,8 @@ class Payload {
 
   // On return nothing touches the application's memory, and nothing ever will.
   void Close();
-  bool touched() const { return touched_; }
+  // Waits for the accesses that are under way.
+  void Quiesce() { std::unique_lock lock(gate_); }
   bool closed() const { return closed_; }
   // Closes all of them, or none if any has been accessed.
   static bool CloseUntouched(std::span<Payload* const> payloads);
