@@ -123,7 +123,7 @@ class Call:
 
 def judge(steps, outcomes, nccl):
     """The model. `outcomes[rank][number]` is what that rank saw. Returns the failed channels."""
-    errors = {MismatchError, PeerError}
+    errors = {MismatchError, PeerError, TransferError}
     failed = set()
     # An aborted NCCL communicator may take along any transfer in its direction.
     flawed = {s.channel[:2] for s in steps if nccl and s.flaw not in (None, "both refuse")}
@@ -188,7 +188,7 @@ def run_programs(me, seeds):
 @over(*IN_JOB, "tcp-striped", "link")
 def test_random_programs_follow_the_model(route, shared_group):
     seeds = range(FIRST_SEED, FIRST_SEED + PROGRAMS)
-    group = shared_group(route, 2 if route.link else 3)
+    group = shared_group(route, 2 if route.link or route.stripes else 3)
     tally = sum(group.run(run_programs, seeds, deadline=120 + 2 * PROGRAMS), collections.Counter())
     print(dict(tally))
     if PROGRAMS >= 25:

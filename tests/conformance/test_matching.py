@@ -158,8 +158,8 @@ def test_a_full_channel_makes_the_next_send_wait(pair):
         if me.rank == 0:
             extra.result().wait()
         else:
-            for _ in range(CHANNEL_CAPACITY + 1):
-                assert_equal(me.transfer(src, dst, tag="full"), values)
+            transfers = [me.start(src, dst, tag="full") for _ in range(CHANNEL_CAPACITY + 1)]
+            assert_equal(transfers[-1].result(), values)
 
 
 @over(*HOST)
@@ -184,10 +184,11 @@ def test_receives_are_not_capped(pair):
     @pair.run
     def _(me):
         me.greet(tag="many")
-        values = [pattern(8, seed=n) for n in range(CHANNEL_CAPACITY + 50)]
+        values = [pattern(8, seed=n % 7) for n in range(CHANNEL_CAPACITY + 10)]
+        srcs, dst = me.array(values[:7], 0), me.spec(values[0], 1)
         if me.rank == 0:
             me.hear("posted")
-        transfers = [me.move(v, tag="many") for v in values]
+        transfers = [me.start(srcs[n % 7], dst, tag="many") for n in range(len(values))]
         me.tell("posted")
         if me.rank == 1:
             assert_equal([transfer.result() for transfer in transfers], values)

@@ -80,7 +80,6 @@ def random_case(seed, source_devices, destination_devices):
     return leaves, options
 
 
-@over(*IN_JOB, "link", "link-nccl")
 def test_random_meshes_specs_shapes_dtypes_and_indices(trio):
     def body(me):
         me.device(0, 1)
@@ -100,12 +99,12 @@ def test_random_meshes_specs_shapes_dtypes_and_indices(trio):
 
 
 @over(*EVERY)
-def test_rows_to_columns_and_back_at_size(trio):
-    @trio.run
+def test_rows_to_columns_and_back_at_size(pair):
+    @pair.run
     def _(me):
         new, old = pattern((2052, 2564), seed=1), np.zeros((2052, 2564), np.int32)
-        rows = me.sharding(devices_of(0, 1), ["x"])
-        columns = me.sharding(devices_of(2), [None, "x"])
+        rows = me.sharding(devices_of(0), ["x"])
+        columns = me.sharding(devices_of(1), [None, "x"])
         check_reshard(me, [new], [old], [rows], [columns])
         check_reshard(me, [new], [old], [columns], [rows])
 

@@ -90,9 +90,9 @@ def test_ctrl_c_interrupts_every_other_wait(route, spawn):
     # What an interrupted call leaves behind is not specified, so these processes are not reused.
     @group.call
     def _(me):
-        me.move(NEW, me.rank, me.rank).wait()
-        src, dst = me.array(NEW, 0), me.array(OLD, 1)
         if me.rank == 1:
+            me.move(NEW, 1, 1).wait()
+            src, dst = me.array(NEW, 0), me.array(OLD, 1)
             with interrupted():
                 jax_xhost.warm_up(src, dst)
             with interrupted():
@@ -120,12 +120,10 @@ def test_ctrl_c_interrupts_accept_and_connect(pair):
                 jax_xhost.connect(nobody, secret=SECRET)
 
 
-@jax.jit
 def slowly(matrix):
     return jax.lax.fori_loop(0, 200, lambda _, m: jnp.tanh(m @ m), matrix)
 
 
-@jax.jit
 def exhaust_memory(matrix):
     return jnp.sort(jnp.broadcast_to(matrix[0, :2], (2**23, 2**23, 2)))[0, :8, 0].astype(np.int32)
 
@@ -139,7 +137,7 @@ def test_a_source_whose_computation_failed_reaches_the_peer(pair):
         if me.rank == 0:
             # A CPU program allocates once its input is ready, so this fails after its dispatch.
             matrix = jnp.ones((256, 256))
-            src = exhaust_memory.lower(matrix).compile()(slowly(matrix))
+            src = jax.jit(exhaust_memory).lower(matrix).compile()(jax.jit(slowly)(matrix))
         with pytest.raises(PeerError if me.rank else RuntimeError, match="Out of memory") as caught:
             me.transfer(src, dst)
         if me.rank == 1:

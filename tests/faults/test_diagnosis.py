@@ -24,7 +24,7 @@ def test_a_timeout_names_peer_tag_phase_bytes_and_other_pending_transfers(pair, 
             with pytest.raises(jax_xhost.TransferTimeout) as caught:
                 me.move(pattern(25), tag="request-42", timeout=0.2).wait()
             other.cancel()
-            assert (peer_of(me) if me.link else f"process {1 - me.rank}") in str(caught.value)
+            caught.match(r"127\.0\.0\.1:\d+" if me.link else f"process {1 - me.rank}")
             for word in "request-42", "waiting", r"0 of 100 bytes", "also-pending":
                 caught.match(word)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
+import sim
 from harness import (
     DEFAULT,
     IN_JOB,
@@ -40,6 +41,8 @@ class Duel:
     """Rank 0, which survives, and a victim: the sender or the receiver of one transfer."""
 
     def __init__(self, me, victim, role):
+        if me.route.gpu:
+            pytest.skip("a real GPU's kernels do not stop with their process")
         self.me, self.victim = me, victim
         self.ends = (victim, 0) if role == "sender" else (0, victim)
         self.receiving = me.rank == self.ends[1]
@@ -52,10 +55,17 @@ class Duel:
         self.me.transfer(src, dst, **options)
 
     def large(self, **options):
+        """Starts a long transfer; returns it, and a function that gives the bytes moved so far."""
         sides = [self.me.spec(PAYLOAD, rank) for rank in self.ends]
         sides[self.receiving] = jnp.full(PAYLOAD.shape, 0 if self.receiving else 7, PAYLOAD.dtype)
         self.pointers = pointers(sides[1])
-        return self.me.start(*sides, **options)
+        if not self.me.route.simulated:
+            transfer = self.me.start(*sides, **options)
+            return transfer, lambda: transfer.progress()[0]
+        # NCCL tells of no progress inside an operation, but the simulator can.
+        counter = "bytes_received" if self.receiving else "bytes_sent"
+        before = sim.counter(counter)
+        return self.me.start(*sides, **options), lambda: sim.counter(counter) - before
 
     def play_victim(self, phase):
         """Reaches the phase, and returns a Future for the victim's own call, if it makes one."""
@@ -71,7 +81,7 @@ class Duel:
             me.tell("ready")
             return None
         for attempt in range(ATTEMPTS):
-            transfer = self.large()
+            transfer, _ = self.large()
             me.tell(("ready", attempt))
             if me.hear(("caught", attempt)):
                 return in_background(transfer.wait)
@@ -91,12 +101,12 @@ class Duel:
         for attempt in range(ATTEMPTS):
             me.hear(("ready", attempt))
             self.elapsed = stopwatch()
-            transfer = self.large(**options)
-            eventually(lambda: transfer.progress()[0] or transfer.done(), interval=0)  # noqa: B023
+            transfer, moved = self.large(**options)
+            eventually(lambda: moved() or transfer.done(), interval=0)  # noqa: B023
             me.stop(self.victim)
-            done, total = transfer.progress()
-            me.tell(("caught", attempt), total - done > BUFFERED)
-            if total - done > BUFFERED:
+            caught = PAYLOAD.size - moved() > BUFFERED
+            me.tell(("caught", attempt), caught)
+            if caught:
                 self.transfer = transfer
                 return in_background(transfer.wait)
             me.resume(self.victim)

@@ -62,9 +62,9 @@ def holds(array):
 
 
 def pointers(tree):
-    """The address of every local shard, leaf by leaf."""
+    """The address of every local shard, leaf by leaf. An empty leaf has no memory to keep."""
     return [
-        {shard.device.id: shard.data.unsafe_buffer_pointer() for shard in leaf.addressable_shards}
+        {s.device.id: leaf.size and s.data.unsafe_buffer_pointer() for s in leaf.addressable_shards}
         for leaf in jax.tree.leaves(tree)
         if holds(leaf)
     ]

@@ -144,7 +144,7 @@ class Group:
         assert not self.closed, "this group has ended"
         # Bodies refer to helpers in their test modules, which pytest imports from their folders.
         paths = [path for path in sys.path if pathlib.Path(path).is_relative_to(TESTS)]
-        task = (paths, cloudpickle.dumps((function, args)), last)
+        task = (paths, function.__code__.co_filename, cloudpickle.dumps((function, args)), last)
         try:
             outcomes = self._serve(task, deadline)
         except BaseException:

@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import json
+import linecache
 import signal
 import sys
 import traceback
@@ -32,14 +33,10 @@ def begin(me, route):
 def check(me):
     jax_xhost.synchronize()
     stats = jax_xhost.stats()
-    if stats["bytes_sent"] or stats["bytes_received"]:
-        used = set(stats["transports"].values())
-        # A peer that was killed or a link that was closed may have left the table.
-        if len(me.gather()) == me.size and (me.link or not me.route.link):
-            assert used, f"bytes moved over no transport: {stats}"
-        assert used <= {me.route.transport}, f"expected {me.route.transport}: {stats}"
-    else:
-        me.barrier()
+    # A link that the body closed leaves its counts behind, but neither its records nor its peers.
+    recorded = any(record["moved"] for record in stats["recent"])
+    if recorded and (stats["bytes_sent"] or stats["bytes_received"]):
+        assert set(stats["transports"].values()) == {me.route.transport}, stats
 
 
 def end(me):
@@ -84,8 +81,10 @@ def main():
 
     last = False
     while not last:
-        paths, task, last = connection.recv()
+        paths, file, task, last = connection.recv()
         sys.path += [path for path in paths if path not in sys.path]
+        # cloudpickle gives all the code that it carries this name; tracebacks need the lines.
+        linecache.cache["<dynamic-code>"] = (0, None, linecache.getlines(file), file)
         try:
             body, args = cloudpickle.loads(task)
             connection.send(("returned", body(me, *args)))
