@@ -1,7 +1,7 @@
 // Strided, indexed, packed and adding regions, against a reference that takes one element at a
 // time.
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -112,7 +112,9 @@ class Regions : public Cluster {
       spec.dst.region = &dst_region;
       spec.dst.table = Table();
       Event send = a.Start({spec});
-      if (receiver) ASSERT_TRUE(Ok(b.Start({spec}).Wait()));
+      if (receiver) {
+        ASSERT_TRUE(Ok(b.Start({spec}).Wait()));
+      }
       ASSERT_TRUE(Ok(send.Wait()));
       ASSERT_TRUE(Same(target, wanted)) << "at process " << receiver;
     }

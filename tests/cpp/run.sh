@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Builds the C++ tests under build/ and runs them.
+# Builds the C++ tests under build/ and runs them. It takes one or more of:
 #
-#   run.sh asan [ctest options]   under AddressSanitizer and UBSan
-#   run.sh tsan [ctest options]   under ThreadSanitizer
-#   run.sh fuzz [SECONDS]         fuzzes the wire parser; a failing input lands in build/asan/
+#   asan           the tests under AddressSanitizer and UBSan
+#   tsan           the tests under ThreadSanitizer
+#   fuzz SECONDS   fuzzes the wire parser; a failing input lands in build/asan/
 #
 # Needs CMake, Ninja, GoogleTest, and Clang with its runtimes. On Debian:
 #   apt-get install cmake ninja-build libgtest-dev clang libclang-rt-dev llvm
@@ -35,20 +35,27 @@ launch() {
   if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
 }
 
-case ${1:-} in
-  asan | tsan)
-    build "$1" xhost_tests
-    cd "build/$1"
-    launch ctest --output-on-failure --no-tests=error --parallel "$jobs" "${@:2}"
-    ;;
-  fuzz)
-    build asan xhost_fuzz_wire
-    export XHOST_FUZZ_SEEDS=build/asan/corpus
-    launch build/asan/tests/cpp/xhost_fuzz_wire -max_total_time="${2:-60}" -max_len=2048 \
-      -timeout=20 -print_final_stats=1 -artifact_prefix=build/asan/ "$XHOST_FUZZ_SEEDS"
-    ;;
-  *)
-    echo "usage: $0 asan|tsan [ctest options], or $0 fuzz [SECONDS]" >&2
-    exit 2
-    ;;
-esac
+usage() {
+  echo "usage: $0 [asan] [tsan] [fuzz SECONDS]" >&2
+  exit 2
+}
+
+(($#)) || usage
+while (($#)); do
+  case $1 in
+    asan | tsan)
+      build "$1" xhost_tests
+      (cd "build/$1" && launch ctest --output-on-failure --no-tests=error --parallel "$jobs")
+      shift
+      ;;
+    fuzz)
+      [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || usage
+      build asan xhost_fuzz_wire
+      export XHOST_FUZZ_SEEDS=build/asan/corpus
+      launch build/asan/tests/cpp/xhost_fuzz_wire -max_total_time="$2" -max_len=2048 -timeout=20 \
+        -print_final_stats=1 -artifact_prefix=build/asan/ "$XHOST_FUZZ_SEEDS"
+      shift 2
+      ;;
+    *) usage ;;
+  esac
+done
