@@ -129,6 +129,27 @@ def test_strided_pieces_larger_than_the_staging_area(pair):
         assert_equal([back, result][me.rank], values)
 
 
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_meshes_of_one_device(pair, axis_type):
+    @pair.run
+    def _(me):
+        def on(rank, name):
+            types = (getattr(jax.sharding.AxisType, axis_type),)
+            mesh = jax.sharding.Mesh([me.device(rank)], (name,), axis_types=types)
+            return jax.NamedSharding(mesh, jax.P(name, None))
+
+        new, old = pattern((4, 3), seed=1), pattern((4, 3), seed=2)
+        srcs = [me.array(new, on(0, name)) for name in "xy"]
+        dsts = [me.array(old, on(1, name)) for name in "xy"]
+        before = pointers(dsts)
+        dsts = me.transfer(srcs, dsts)
+        dsts = me.transfer(srcs, dsts, src_index=[3, 2, 1, 0], accumulate=True)
+        assert [dst.sharding for dst in dsts] == [on(1, name) for name in "xy"]
+        assert pointers(dsts) == before
+        if me.rank == 1:
+            assert_equal(dsts, [new + new[::-1]] * 2)
+
+
 def test_starting_only_enqueues(simulated):
     @simulated.run
     def _(me):

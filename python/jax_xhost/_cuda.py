@@ -52,6 +52,14 @@ def hand_back_program(shards: list[jax.Array]) -> list[jax.Array]:
     return list(jax.ffi.ffi_call(HAND_BACK_TARGET, types, input_output_aliases=aliases)(*shards))
 
 
+def plain_shards(array: Any) -> list[Any]:
+    """The local shards, free of any mesh. An array on one device is its own shard, and has one."""
+    shards = list(_compat.shards(array))
+    if len(shards) == 1 and isinstance(shards[0].sharding, jax.NamedSharding):
+        return [shards[0].addressable_data(0)]
+    return shards
+
+
 def _batches(shards: list[Any]) -> Iterator[list[int]]:
     by_device: dict[Any, list[int]] = {}
     for i, shard in enumerate(shards):
@@ -120,7 +128,7 @@ def _boxes(
 
 
 def shards_of(tree: Tree, leaves: list[Any]) -> ShardOf:
-    return lambda i, place: (_compat.shards(tree.plain(leaves, i))[place], None)
+    return lambda i, place: (plain_shards(tree.plain(leaves, i))[place], None)
 
 
 def borrow(
@@ -175,7 +183,7 @@ class Destinations(_buffers.Destinations):
         self.addresses = []
         tied = {i for i, _ in self.ties}
         for i in self.tree.side.held:
-            leaf, shards = self.tree.side.leaves[i], _compat.shards(self.arrays[i])
+            leaf, shards = self.tree.side.leaves[i], plain_shards(self.arrays[i])
             if i in tied or leaf.empty:
                 self.addresses += [_NOWHERE] * plan.leaves[i].dst_buffers
             elif not plan.leaves[i].dst_packed:
@@ -207,7 +215,7 @@ class Destinations(_buffers.Destinations):
         filled = self._filled
         # Taken first, because donating a shard deletes the array that it belongs to.
         wholes = {
-            i: (self.arrays[i].sharding, list(_compat.shards(self.arrays[i])))
+            i: (self.arrays[i].sharding, plain_shards(self.arrays[i]))
             for i in {i for i, _, _ in self._places}
         }
         for members in _batches(filled):
