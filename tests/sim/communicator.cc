@@ -126,6 +126,7 @@ void Communicator::InBackground(std::function<bool()> handshake) {
 
 void Communicator::Launch(Lock& lock, Kernel kernel) {
   Stream& stream = *kernel.stream;
+  stream.communicates = true;
   if (last_kernel_.stream && last_kernel_.stream != kernel.stream) stream.Wait(lock, last_kernel_);
   stream.Launch(lock, [self = shared_from_this(), messages = kernel.messages](Lock& held) {
     std::thread receiver;

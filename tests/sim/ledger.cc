@@ -14,6 +14,7 @@ struct Range {
   Clock produced;  // For each stream that waits for the producer, where it first does.
   Clock reads;
   Clock writes;
+  Clock receives;  // The writes by a communicator's stream. A local copy may pass those bytes on.
 };
 
 // Disjoint, by first address. An array stays after its last holder has gone, because the product
@@ -40,6 +41,7 @@ void Absorb(Range& into, const Range& from) {
   for (auto [stream, position] : from.produced) into.produced[stream] = position;
   Merge(into.reads, from.reads);
   Merge(into.writes, from.writes);
+  Merge(into.receives, from.receives);
 }
 
 // Adds `range`, joined with the overlapping ranges that are still in use and replacing the rest.
@@ -127,10 +129,13 @@ void Touch(const std::string& function, uintptr_t address, Use use, const Stream
     }
   } else if (!ComesAfterProducer(*range, stream)) {
     Violation("missing wait: " + function + " is not ordered after the array's producer");
-  } else if (use == Use::kRead && range->holders == 0) {
+  } else if (use == Use::kRead && !Ordered(range->receives, stream.clock())) {
+    Violation("missing wait: " + function + " reads a destination before it is filled");
+  } else if (use == Use::kRead && range->holders == 0 && range->receives.empty()) {
     Violation("early release: " + function + " reads a source that nobody holds");
   }
   (use == Use::kRead ? range->reads : range->writes)[stream.id()] = stream.launched();
+  if (use == Use::kWrite && stream.communicates) range->receives[stream.id()] = stream.launched();
 }
 
 bool IsOn(uintptr_t address, int device) {
@@ -148,6 +153,8 @@ void HandBack(uintptr_t address, const Stream& compute) {
   const Range* range = Find(address);
   if (range && !Ordered(range->writes, compute.clock())) {
     Violation("missing wait: the compute stream is not ordered after the writes to a result");
+  } else if (range && !Ordered(range->reads, compute.clock())) {
+    Violation("missing wait: the compute stream is not ordered after the copies of a result");
   }
 }
 

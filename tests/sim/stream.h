@@ -64,6 +64,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
 
   // NCCL groups that name this stream and whose communicator has not yet reported success.
   int groups_in_progress = 0;
+  bool communicates = false;  // NCCL has launched on it.
 
  private:
   friend struct Marker;
