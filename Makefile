@@ -22,7 +22,7 @@ bench: $(VENV)/.built
 dev: $(VENV)/.built $(VENV)/.tools
 
 test: dev
-	$(BIN)/python -m pytest -m "not abi and not gpu and not install" $(ARGS)
+	$(BIN)/python -m pytest -m "not abi and not install" $(ARGS)
 
 test-abi: dev $(ABI_DIR)/.installed
 	XHOST_ABI_DIR=$(ABI_DIR) $(BIN)/python -m pytest -m abi $(ARGS)

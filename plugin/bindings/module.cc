@@ -312,6 +312,11 @@ void BindSession(nb::module_& m) {
       .def("check", &Session::Check)
       .def("collect", &Session::Collect)
       .def_ro("troubled", &Session::troubled)
+      .def("await_notice",
+           [](Session& self, double seconds, bool drive) {
+             auto await = [&] { return api.Session_AwaitNotice(self.handle, seconds, drive); };
+             return seconds > 0 ? WithoutGil(await) : await();
+           })
       .def("next_notice", &Session::NextNotice)
       .def("send_note",
            [](Session& self, int peer, std::string_view note) {

@@ -223,6 +223,11 @@ bool Engine::Await(Call& call, const Message* only, JaxXhost_Stage stage, Durati
 bool Engine::Cancel(Call& call) {
   Lock lock(mutex_);
   if (closed_ || call.error || call.released) return false;
+  // An empty send that has been matched is as good as delivered.
+  auto stoppable = [](const Message& m) {
+    return m.live() && (m.state != Message::kMoving || m.job->payload.size());
+  };
+  if (std::ranges::none_of(call.messages, stoppable)) return false;
   std::vector<Payload*> payloads;
   for (Message& message : call.messages) {
     if (call.cuda && (message.tag().empty() || message.transport)) return false;
@@ -276,9 +281,8 @@ Failure Engine::SendNote(int rank, std::string_view note) {
   Lock lock(mutex_);
   if (closing_) return Closed();
   Driving driving(*this);
-  driving.Resign();  // An answer may come, and no caller will be waiting here for it.
   Contact(rank).Send(FrameKind::kNote, 0, note);
-  Flush();
+  Poll();  // Writes it, and brings in the peer's own.
   return {};
 }
 

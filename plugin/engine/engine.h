@@ -39,6 +39,7 @@ class Engine final : Connector::Events, TransportEvents {
   Failure Check(std::span<const JaxXhost_Channel> channels, const std::string& tag);
   size_t Collect(JaxXhost_Report* reports, size_t capacity);
   Failure SendNote(int peer, std::string_view note);
+  void AwaitNotice(Duration limit);
   std::string Stats();
 
   const Options& options() const { return options_; }
@@ -94,7 +95,6 @@ class Engine final : Connector::Events, TransportEvents {
   bool Wait(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
   void Drive(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
   bool Spin(bool progress, Time now, Time until);
-  void PostReports();
   void Run();
   void Park();
   void Sleep(Lock& lock, Bed& bed, Time until);

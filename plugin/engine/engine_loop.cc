@@ -71,7 +71,9 @@ bool Engine::HasWorkNow() const {
 
 Engine::Driving::~Driving() {
   bool hand_over = resigned_ || engine_.sleepers_ || engine_.HasWorkNow();
-  engine_.lease_ = hand_over ? Time{} : Clock::now() + kLease;
+  Time now = Clock::now();
+  engine_.lease_ = hand_over ? Time{} : now + kLease;
+  engine_.notices_.AnnounceOverdue(now);
   --engine_.drivers_;
   // A sleeping thread knows of neither new deadlines nor new reports.
   engine_.caller_bed_.Wake();
@@ -121,7 +123,7 @@ void Engine::Drive(Lock& lock, Time deadline, Time active, const std::function<b
     bool progress = Poll();
     Time now = Clock::now();
     if (done() || now >= deadline) return;
-    if (now > active + kCallerPatience) PostReports();
+    if (now > active + kCallerPatience) notices_.Announce(ledger_.has_reports());
     Time last = std::max(active, last_progress_);
     if (Spin(progress, now, last + kCallerSpin)) continue;
     if (now >= last + kCallerPatience || caller_bed_.taken) return driving.Resign();
@@ -145,8 +147,10 @@ bool Engine::Wait(Lock& lock, Time deadline, Time active, const std::function<bo
   return true;
 }
 
-void Engine::PostReports() {
-  if (ledger_.has_reports()) notices_.Post({JaxXhost_NoticeReports, -1, {}});
+void Engine::AwaitNotice(Duration limit) {
+  Lock lock(mutex_);
+  Time now = Clock::now();
+  Wait(lock, now + limit, now, [this] { return closed_ || notices_.Await(0s); });
 }
 
 void Engine::Park() {
@@ -175,7 +179,7 @@ void Engine::Run() {
       for (auto& [rank, peer] : peers_) peer.Lose({JaxXhost_System, exception.what()});
       connected_.clear();
     }
-    PostReports();
+    notices_.Announce(ledger_.has_reports());
     if (!Spin(progress, Clock::now(), last_progress_ + kThreadSpin)) {
       Sleep(lock, thread_bed_, Time::max());
     }

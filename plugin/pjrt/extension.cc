@@ -171,6 +171,18 @@ int32_t SessionNextNotice(JaxXhost_Session* session, int32_t* peer, JaxXhost_Tex
   return notice.kind;
 }
 
+bool SessionAwaitNotice(JaxXhost_Session* session, double seconds, bool drive) {
+  bool ready = true;
+  ErrorDestroy(With(session, [&] {
+    Engine& engine = *session->engine;
+    Duration limit = FromSeconds(seconds);
+    // Once it sleeps, a driver would not hear of a notice.
+    if (drive) engine.AwaitNotice(std::min<Duration>(limit, 5ms));
+    ready = engine.notices().Await(drive ? limit - 5ms : limit);
+  }));
+  return ready;
+}
+
 JaxXhost_Error* SessionSendNote(JaxXhost_Session* session, int32_t peer, JaxXhost_Bytes note) {
   return With(session, [&]() -> Failure {
     const Options& options = session->engine->options();
@@ -237,6 +249,7 @@ JaxXhost_GetExtension() {
       .Session_Check = SessionCheck,
       .Session_Collect = SessionCollect,
       .Session_NextNotice = SessionNextNotice,
+      .Session_AwaitNotice = SessionAwaitNotice,
       .Session_SendNote = SessionSendNote,
       .Session_Stats = SessionStats,
       .Probe = ProbeEntry,

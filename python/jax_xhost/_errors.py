@@ -40,7 +40,8 @@ _TYPES: dict[int, type[TransferError]] = {
 
 
 def make_error(failure: Failure, peer: int | str | None, dsts: Any) -> TransferError:
-    error = _TYPES.get(failure[0], TransferError)(failure[1])
+    message = f"{failure[1]} [link peer {peer}]" if isinstance(peer, str) else failure[1]
+    error = _TYPES.get(failure[0], TransferError)(message)
     error.peer, error.dsts = peer, dsts
     return error
 

@@ -47,7 +47,7 @@ class Link:
     ) -> None:
         self._session, self._first_rank = session, first_rank
         self._pairing = Pairing(session, peers, names)
-        session.on_notice, session.before_flush = self._pairing.on_notice, self._pairing.flush
+        session.anteroom = self._pairing
 
     def send(
         self,

@@ -11,6 +11,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jax_xhost import _abi, _native
 from jax_xhost._errors import Failure, printable
@@ -18,6 +19,8 @@ from jax_xhost._notes import CALL, FAILED, REFUSED, Note, Reader, Writer
 from jax_xhost._session import Session
 
 _MAX_UNPAIRED_NOTES = 1 << 20
+# How long a waiting caller fetches notes itself, which is faster than another thread's doing so.
+_HURRY_SECONDS = 0.005
 _causes = itertools.count(1 << 62)  # Clear of the core's.
 
 
@@ -28,7 +31,7 @@ class Call:
         self.note, self.timeout, self.size = note, timeout, size
         self.number = 0
         self.launch: Callable[[Note], _native.Event] | None = None
-        self.withdraw: Callable[[Call], bool] | None = None
+        self.pairing: Pairing | None = None
         self.since = time.monotonic()
         self.admitted = True
         self.event: _native.Event | None = None
@@ -36,6 +39,8 @@ class Call:
         self.settled = threading.Event()
 
     def wait(self, stage: int, seconds: float, /) -> bool | Failure:
+        if seconds and self.pairing and self.pairing.waiting_calls:
+            self.pairing.hurry(lambda: self.wait(stage, 0) is not False)
         if not self.settled.is_set():
             if stage == _abi.ENQUEUED:
                 while seconds and not self.admitted and not self.settled.wait(0.01):
@@ -48,8 +53,8 @@ class Call:
         return self.failure or self.event is None or self.event.wait(stage, seconds)
 
     def cancel(self) -> bool:
-        withdraw = self.withdraw
-        return (withdraw is not None and withdraw(self)) or bool(self.event and self.event.cancel())
+        withdrawn = self.pairing is not None and self.pairing.withdraw(self)
+        return withdrawn or bool(self.event and self.event.cancel())
 
     def progress(self) -> tuple[int, int]:
         return self.event.progress() if self.event else (0, self.size)
@@ -77,6 +82,8 @@ class Pairing:
         self._writer = Writer()
         self._readers = {peer: Reader(peers) for peer in peers}
         self._channels: dict[tuple[bool, str], _Channel] = {}
+        self.waiting_calls = 0
+        self._failed: collections.deque[dict[str, Any]] = collections.deque(maxlen=64)
         self._unpaired = 0
         self._lost: dict[int, Failure] = {}
         self._next_deadline = math.inf
@@ -98,6 +105,7 @@ class Pairing:
 
     def is_awaited(self, sends: bool, tag: str) -> bool:
         """Whether a new call would be launched at once."""
+        self._session.take_notices()
         with self._lock:
             channel = self._channels.get((sends, tag))
             return bool(channel and not channel.calls and len(channel.notes) == len(self._peers))
@@ -111,14 +119,24 @@ class Pairing:
             if failure is None and not (key in self._channels and self._channels[key].failure):
                 self._tell(call.note)
             channel = self._channels.setdefault(key, _Channel())
-            call.withdraw = self._withdraw
+            call.pairing = self
+            self.waiting_calls += 1
             call.admitted = not key[0] or len(channel.calls) < _abi.MAX_UNFINISHED_SENDS
             channel.calls.append(call)
             if failure := channel.failure or failure:
                 self._fail_from(channel, call, failure)
             self._advance(key)
             if not call.settled.is_set() and call.since + call.timeout < self._next_deadline:
+                self._next_deadline = call.since + call.timeout
                 self._lock.notify()
+        self._session.take_notices()
+
+    def hurry(self, done: Callable[[], bool]) -> None:
+        """Fetches notes on the calling thread, briefly, as long as any call needs them."""
+        until = time.monotonic() + _HURRY_SECONDS
+        while self.waiting_calls and not done() and time.monotonic() < until:
+            if self._session.native.await_notice(_HURRY_SECONDS / 10, True):
+                self._session.take_notices()
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None:
         with self._lock:
@@ -151,12 +169,30 @@ class Pairing:
             if call.note.kind == CALL:
                 call.settled.wait()
 
+    def add_to(self, stats: dict[str, Any]) -> None:
+        with self._lock:
+            calls = [c for channel in self._channels.values() for c in channel.calls]
+            waiting = (call for call in calls if call.note.kind == CALL)
+            stats["pending"] += [self._record(c, "waiting for the peer's call") for c in waiting]
+            stats["recent"] += self._failed
+
+    def _record(self, call: Call, outcome: str) -> dict[str, Any]:
+        return {
+            "peer": self._peers[0],
+            "direction": "send" if call.note.sends else "receive",
+            "tag": printable(call.note.tag) or None,
+            "bytes": call.size,
+            "moved": 0,
+            "seconds": time.monotonic() - call.since,
+            "outcome": outcome,
+        }
+
     def _cancel(self, chosen: Callable[[Call], bool]) -> None:
         for channel in list(self._channels.values()):
             for call in list(filter(chosen, channel.calls)):
-                self._withdraw(call, "the link was closed")
+                self.withdraw(call, "the link was closed")
 
-    def _withdraw(self, call: Call, why: str = "the transfer was cancelled") -> bool:
+    def withdraw(self, call: Call, why: str = "the transfer was cancelled") -> bool:
         with self._lock:
             if call.settled.is_set():
                 return False
@@ -182,7 +218,10 @@ class Pairing:
         self._advance(key)
 
     def _settle(self, call: Call, failure: Failure | None = None) -> None:
-        call.failure, call.launch, call.withdraw = failure, None, None
+        call.failure, call.launch = failure, None
+        self.waiting_calls -= 1
+        if failure:
+            self._failed.append(self._record(call, failure[1]))
         call.settled.set()
         # Its report from the core may have come before it had the event to look at.
         if transfer := self._session.pending.get(call.number):
@@ -271,7 +310,9 @@ class Pairing:
         with self._lock:
             while not self._closed:
                 now = time.monotonic()
-                self._next_deadline = math.inf
+                # Calls come and go faster than this thread should wake, so it keeps its time.
+                if self._next_deadline <= now:
+                    self._next_deadline = math.inf
                 for key, channel in list(self._channels.items()):
                     for call in channel.calls:
                         deadline = max(call.since, channel.advanced) + call.timeout

@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from jax_xhost import _abi, _fence, _native, _placement, _settings, _store
 from jax_xhost._errors import Failure, TransferError, make_error, printable
@@ -20,6 +20,14 @@ from jax_xhost._settings import logger
 from jax_xhost._transfer import Transfer
 
 _COUNTERS = ("transfers", "bytes_sent", "bytes_received")
+
+
+class Anteroom(Protocol):
+    """Holds calls that cannot be given to the core yet, as a link must."""
+
+    def on_notice(self, kind: int, peer: int, text: bytes) -> None: ...
+    def flush(self) -> None: ...
+    def add_to(self, stats: dict[str, Any]) -> None: ...
 
 
 class Session:
@@ -35,33 +43,45 @@ class Session:
         )  # fmt: skip
         self.here = Place(rank, ())
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
-        self.on_notice: Callable[[int, int, bytes], None] | None = None
-        self.before_flush: Callable[[], None] | None = None
+        self.anteroom: Anteroom | None = None
         self.pending: dict[int, Transfer] = {}
         self.numbers = itertools.count(1)
         self.flushing = self.closed = False
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
+        self._taking = threading.RLock()
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
         self._thread.start()
         _sessions.append(self)
 
     def _serve(self) -> None:
         """Releases sources and logs errors while the program is busy elsewhere."""
-        while (notice := self.native.next_notice())[0] != _abi.CLOSED:
-            kind, _, text = notice
+        while not self.closed:
+            self.native.await_notice(math.inf, False)
             try:
-                if kind == _abi.REPORTS:
-                    self.reap()
-                elif kind in (_abi.NOTE, _abi.PEER_LOST) and self.on_notice:
-                    self.on_notice(*notice)
-                elif kind != _abi.NOTE:
-                    level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
-                    logger.log(level, "%s", printable(text.decode(errors="replace")))
+                self.take_notices()
             except Exception:
                 logger.exception("internal error while serving transfers")
 
+    def take_notices(self) -> None:
+        """Handles, in order, those that are there. The caller holds no lock of a link's."""
+        with self._taking:
+            while self.native.await_notice(0, False):
+                kind, peer, text = self.native.next_notice()
+                if kind == _abi.CLOSED:
+                    return
+                if kind == _abi.REPORTS:
+                    self.reap()
+                elif kind in (_abi.NOTE, _abi.PEER_LOST) and self.anteroom:
+                    self.anteroom.on_notice(kind, peer, text)
+                elif kind != _abi.NOTE:
+                    level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
+                    logger.log(level, "%s", printable(text.decode(errors="replace")))
+
     def stats(self) -> dict[str, Any]:
-        return dict(json.loads(self.native.stats()))
+        stats = dict(json.loads(self.native.stats()))
+        if anteroom := self.anteroom:
+            anteroom.add_to(stats)
+        return stats
 
     def reap(self) -> None:
         for number in self.native.collect():
@@ -100,8 +120,8 @@ class Session:
             return
         try:
             if flush:
-                if self.before_flush:
-                    self.before_flush()
+                if self.anteroom:
+                    self.anteroom.flush()
                 self.flushing = True
                 self.native.flush(math.inf)
         finally:
@@ -109,9 +129,10 @@ class Session:
             self.native.close()
             if self._thread is not threading.current_thread():
                 self._thread.join()
-            if self.on_notice:
-                self.on_notice(_abi.CLOSED, -1, b"")
-            self.on_notice = self.before_flush = None
+            self.take_notices()
+            if self.anteroom:
+                self.anteroom.on_notice(_abi.CLOSED, -1, b"")
+            self.anteroom = None
             for transfer in list(self.pending.values()):
                 transfer._refresh()
             counters = self.stats()

@@ -270,6 +270,9 @@ typedef struct JaxXhost_Extension {
   /* Blocks until there is a notice, and returns its JaxXhost_NoticeKind. */
   int32_t (*Session_NextNotice)(JaxXhost_Session* session, int32_t* peer,
                                 JaxXhost_TextCallback text, void* context);
+  /* Waits up to `seconds` until Session_NextNotice would not block, and says whether that is so.
+   * With `drive` it drives the I/O meanwhile, which spares a short wait two thread hops. */
+  bool (*Session_AwaitNotice)(JaxXhost_Session* session, double seconds, bool drive);
   /* Queues bytes for a peer's Session_NextNotice, in order. */
   JaxXhost_Error* (*Session_SendNote)(JaxXhost_Session* session, int32_t peer, JaxXhost_Bytes note);
   /* Counters, transports, and pending and recent transfers, as JSON. */
