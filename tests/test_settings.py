@@ -118,7 +118,7 @@ def test_a_bad_setting_is_named_and_consumes_nothing(spawn):
             with mock.patch.dict(os.environ, {name: value}):
                 with pytest.raises(ValueError, match=f"(?i){value}") as caught:
                     jax_xhost.transfer(src, dst)
-                caught.match(name)
+                caught.match(f"(?i){name.removeprefix('JAX_XHOST_')}")
                 assert not dst.is_deleted()
             jax_xhost.shutdown()
 

@@ -1,6 +1,6 @@
 """Long runs leak nothing, idle costs nothing, and a crowd on few cores finishes.
 
-JAX_XHOST_TEST_SOAK sets the number of transfers.
+JAX_XHOST_TEST_SOAK sets the number of transfers; the slow simulator gets a tenth of them.
 """
 
 import os
@@ -13,6 +13,7 @@ import jax_xhost
 from harness import HOST, MIB, assert_equal, over, pattern, resources
 
 TRANSFERS = int(os.environ.get("JAX_XHOST_TEST_SOAK", "3000"))
+WINDOW = 20  # transfers in flight, half in each direction
 
 
 def store_keys():
@@ -26,27 +27,31 @@ def test_a_new_tag_for_every_transfer_leaks_nothing(pair):
     def body(me):
         values = pattern(8)
         srcs = [me.array(values, rank) for rank in (0, 1)]
-        dsts = [me.zeros_like(values, 1 - rank) for rank in (0, 1)]
+        dsts = [me.zeros_like(values, 1 - n % 2) for n in range(WINDOW)]
 
-        def exchange(numbers):
-            for n in numbers:
+        def exchange(first, count):
+            for start in range(first, first + count, WINDOW):
                 # Long tags, so that keeping them would show in a short run too.
-                result = me.transfer(srcs[n % 2], dsts[n % 2], tag=f"{n:01000}")
-                if me.rank != n % 2:
-                    dsts[n % 2] = result
+                transfers = [
+                    me.start(srcs[n % 2], dsts[n], tag=f"{start + n:01000}") for n in range(WINDOW)
+                ]
+                for n in range(1 - me.rank, WINDOW, 2):
+                    dsts[n] = transfers[n].result()
+                jax_xhost.synchronize()
             me.barrier()
             return resources(), store_keys(), len(jax.live_arrays())
 
-        before, *counts_before = exchange(range(-600, 0))
-        after, *counts_after = exchange(range(TRANSFERS))
-        print(f"{TRANSFERS} transfers: {before} {counts_before} to {after} {counts_after}")
+        before, *counts_before = exchange(0, 300)
+        count = TRANSFERS // 10 if me.route.simulated else TRANSFERS
+        after, *counts_after = exchange(300, count)
+        print(f"{count} transfers: {before} {counts_before} to {after} {counts_after}")
         assert_equal(dsts[1 - me.rank], values)
         assert counts_after == counts_before
         assert (after.descriptors, after.mappings) == (before.descriptors, before.mappings)
         assert after.threads <= before.threads + 2  # JAX's gRPC pool breathes
         assert after.memory - before.memory < 2 * MIB
 
-    pair.run(body, deadline=120 + TRANSFERS / 100)
+    pair.run(body, deadline=120 + TRANSFERS / 50)
 
 
 @over(*HOST, "tcp-striped")

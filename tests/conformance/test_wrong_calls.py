@@ -181,7 +181,7 @@ def test_a_tracer(solo, transform):
             lambda x: jax_xhost.transfer(src, x).sum(),
             lambda x: jax_xhost.recycle(x),
         ):
-            with pytest.raises(TypeError, match="outside"):
+            with pytest.raises(TypeError, match="between your jitted functions"):
                 getattr(jax, transform)(call)(jnp.ones(8))
         assert_equal(dst, np.ones(8, np.float32))
 
@@ -191,7 +191,7 @@ def test_concrete_arrays_under_jit(solo):
     def _(me):
         # This would run once, while tracing, and never again.
         src, dst = me.array([VALUES, OLD], 0)
-        with pytest.raises(TypeError, match="outside"):
+        with pytest.raises(TypeError, match="between your jitted functions"):
             jax.jit(lambda: jax_xhost.transfer(src, dst))()
         assert_equal(dst, OLD)
 

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import jax_xhost
-from harness import MIB, captured_logs, over, pattern
+from harness import MIB, captured_logs, eventually, over, pattern
 
 
 def peer_of(me):
@@ -44,6 +44,8 @@ def test_stats_list_pending_and_recent_transfers(pair):
         with pytest.raises(jax_xhost.MismatchError):
             me.move(pattern(8, "uint32" if me.rank else "int32"), tag="bad").wait()
 
+        # A failed transfer is recorded once NCCL has let go of it, which may follow the error.
+        eventually(lambda: jax_xhost.stats()["recent"][-1]["tag"] == "bad", timeout=10)
         stats = jax_xhost.stats()
         assert stats["pending"] == []
         *_, good, bad = stats["recent"]

@@ -72,7 +72,7 @@ class Duel:
         me = self.me
         if phase == "set-up":
             call = in_background(self.small)
-            eventually(lambda: jax_xhost.stats()["listen_address"])
+            eventually(lambda: me.link or jax_xhost.stats()["listen_address"])
             time.sleep(0.1)
             me.tell("ready")
             return call

@@ -87,7 +87,7 @@ class TwoHosts:
     """Two network namespaces, joined by a veth pair and to nothing else."""
 
     interface = "wire0"
-    addresses = ("192.0.2.1", "192.0.2.2")
+    addresses = ("198.51.100.1", "198.51.100.2")
 
     def __init__(self):
         self.names = [f"jax-xhost-test-{os.getpid()}-{host}" for host in range(2)]
