@@ -179,6 +179,8 @@ void Lane::FinishAbort(Time now) {
   if (!aborted_ && !settled_) return;
   if (stream_) {
     Context::Scope scope(*context_);
+    // One failure says nothing of the stream. A second means that the context is gone.
+    if (scope.failure && !std::exchange(push_failed_, true)) return;
     Result<bool> idle = stream_->Idle();
     if (idle && !*idle) return;  // After an error, the stream runs nothing more either.
   }

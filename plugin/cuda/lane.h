@@ -106,6 +106,7 @@ class Lane {
   Time next_pulse_{};
 
   Time abort_by_{};
+  bool push_failed_ = false;
   std::thread aborter_;
   std::atomic<bool> aborted_{false};
 };
