@@ -40,7 +40,7 @@ fuzz:
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run.sh
 
-lint: $(VENV)/.tools
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

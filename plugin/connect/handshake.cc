@@ -14,6 +14,7 @@ std::string Card::Encode() const {
 }
 
 Result<Card> Card::Decode(const std::string& text) {
+  if (text.starts_with("gone: ")) return Error{JaxXhost_PeerFailed, Printable(text.substr(6))};
   std::istringstream in(text);
   in.imbue(std::locale::classic());
   std::string product, host;

@@ -7,6 +7,9 @@ namespace {
 // How long a call keeps writing by itself while its peer keeps up, before it leaves the rest to
 // the engine's thread. Up to here, a send costs no thread hop.
 constexpr Duration kEagerTime = 300us;
+// In a running exchange the peer's offer is often just behind a send. Looking out for it this long
+// is cheaper than leaving the bytes until the caller is next here, or to the engine's thread.
+constexpr Duration kOfferGrace = 50us;
 
 Error Closed() { return Invalid("the session is closed"); }
 
@@ -58,8 +61,10 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
              (m.state == Message::kMoving && m.job->moved == m.job->payload.size());
     });
   };
-  while (sends && !written() && Poll() && last_progress_ < now + kEagerTime) {
-    mutex_.LetOthersIn(false);
+  Time grace = now < last_progress_ + kEagerTime ? now + kOfferGrace : now;
+  while (sends && !written() && last_progress_ < now + kEagerTime) {
+    bool progress = Poll();
+    if (!Spin(progress, Clock::now(), grace)) break;
   }
   Flush();
   return {};

@@ -54,14 +54,14 @@ void Ledger::End(Message& message, Failure error) {
   message.state = Message::kEnded;
   messages_.erase(job.ticket);
 
-  if (job.connect_only) return;
+  if (job.connect_only || call.refusal) return;
   if (!message.error && job.direction == Direction::kSend) bytes_sent_ += job.moved;
   if (!message.error && job.direction == Direction::kReceive) bytes_received_ += job.moved;
   if (recent_.size() == kRecorded) recent_.pop_front();
   recent_.push_back({job.peer, job.direction, job.tag, job.payload.size(), job.moved,
                      Clock::now() - call.started,
-                     message.error    ? message.error->message
-                     : call.refusal   ? "refused"
+                     message.error ? message.error->message
+
                      : message.orphan ? "discarded"
                                       : "ok"});
 }

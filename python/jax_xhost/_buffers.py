@@ -68,7 +68,9 @@ def borrow_on_host(
 def free_on_host(tree: Tree, leaves: list[Any], ties: Ties, before: list[int]) -> Destinations:
     """Waits until earlier computations have finished with the destinations."""
     destinations = Destinations(tree, leaves, ties, before)
-    for array in destinations.held:
+    # The results of one program are ready together.
+    firsts = _fence.fence_for(tree, leaves, ties).firsts if tree.all_held_arrays else None
+    for array in destinations.held if firsts is None else (destinations.arrays[i] for i in firsts):
         array.block_until_ready()
     return destinations
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax._src import config, core, distributed, mesh
 from jax._src.array import ArrayImpl
-from jax._src.lib import _jax
 from jax.sharding import Sharding
+from jaxlib import _jax
 
 ARRAY_TYPE: type = ArrayImpl
 Tracer = core.Tracer

@@ -81,6 +81,7 @@ class Fence:
             members.sort(key=lambda i: tree.side.leaves[i].type_text)
             for start in range(0, len(members), BATCH):
                 self._batches.append((_program(where), members[start : start + BATCH]))
+        self.firsts = [members[0] for _, members in self._batches]
         self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
 
     def apply(self, leaves: list[Any]) -> list[Any]:
@@ -142,6 +143,8 @@ def consume(
     Returns an array for each, those of them that are held here, and their shards' addresses.
     """
     global reallocated
+    if tree.all_remote_arrays:
+        return leaves, [], []
     arrays = fence_for(tree, leaves, ties).apply(leaves)
     held = arrays if tree.all_held_arrays else [arrays[i] for i in tree.side.held]
     after = _compat.addresses(held)

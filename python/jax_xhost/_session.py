@@ -173,7 +173,7 @@ def _start_job() -> Session:
             here = _placement.place_in_job()
             names = [f"process {rank}" for rank in range(len(here.hosts))]
             session = Session(
-                str(_epoch), here.rank, names, _store.JobStore(), _store.coordinator_host()
+                "job", here.rank, names, _store.EpochStore(_epoch), _store.coordinator_host()
             )
             session.here = here
             _job = session

@@ -80,7 +80,7 @@ def hold_on_gpu(
     unique = None if index is None else np.unique(index)
     for i in tree.side.held:
         leaf = tree.side.leaves[i]
-        for place, shard in enumerate(_compat.shards(tree.plain(leaves, i))):
+        for place, shard in enumerate(_cuda.plain_shards(tree.plain(leaves, i))):
             if leaf.empty or (unique is None and leaf.borrowable):
                 # A second handle, which `delete()` on the user's array leaves alone.
                 found[i, place] = shard.addressable_data(0), None

@@ -33,6 +33,28 @@ class JobStore:
         _compat.store_client().key_value_delete(key)
 
 
+class EpochStore(JobStore):
+    """Shows a session only the peers that have called `shutdown()` as often as this process has.
+
+    Each process overwrites its one entry, so the store does not grow.
+    """
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def put(self, key: str, value: str) -> None:
+        super().put(key, f"{self._epoch} {value}")
+
+    def try_get(self, key: str) -> str | None:
+        epoch, _, value = (super().try_get(key) or "-1").partition(" ")
+        if int(epoch) > self._epoch:
+            return (
+                f"gone: it has called shutdown() {epoch} times and this process {self._epoch} "
+                f"times; processes that go on talking must call it equally often"
+            )
+        return value if int(epoch) == self._epoch else None
+
+
 def coordinator_host() -> str | None:
     address = _compat.coordinator_address()
     if address is None:

@@ -45,6 +45,11 @@ class Tree:
         held = len(self.side.held) == len(self.kinds)
         return held and not self.key_dtypes and set(self.kinds) <= {ARRAY}
 
+    @functools.cached_property
+    def all_remote_arrays(self) -> bool:
+        """As the destinations of a process that only sends may be: there is nothing to do."""
+        return not self.side.held and set(self.kinds) <= {ARRAY}
+
     def plain(self, leaves: Sequence[Any], index: int) -> Any:
         """The plain array behind a leaf, or None for a spec."""
         if self.kinds[index] is SPEC:
@@ -66,8 +71,9 @@ class Tree:
 
 def refuse_tracing(function: str) -> TypeError:
     return TypeError(
-        f"jax_xhost.{function} cannot be traced by jit, grad or vmap; call it between your jitted "
-        f"functions, on their results. For gradients, send the cotangents of jax.vjp back."
+        f"jax_xhost.{function} cannot be traced by jit, grad or vmap; call it outside, between "
+        f"your jitted functions, on their results. For gradients, send the cotangents of jax.vjp "
+        f"back."
     )
 
 

@@ -113,5 +113,7 @@ def test_shared_memory_has_no_name_to_outlive_a_killed_process(pair):
             line.split(None, 5) for line in pathlib.Path("/proc/self/maps").read_text().splitlines()
         ]
         shared = [fields[5] for fields in maps if fields[1] == "rw-s"]
+        # A progress bar leaves a semaphore of tqdm's in a reused process.
+        shared = [name for name in shared if not name.startswith("/dev/shm/sem.")]
         assert shared
         assert all(name.startswith("/memfd:") for name in shared), shared

@@ -59,7 +59,8 @@ typedef struct JaxXhost_Bytes {
 typedef struct JaxXhost_Store {
   void* context;
   bool (*put)(void* context, JaxXhost_Bytes key, JaxXhost_Bytes value);
-  /* Copies at most `capacity` bytes and returns their count, or 0 if there is no such key yet. */
+  /* Copies at most `capacity` bytes and returns their count, or 0 if there is no such key yet.
+   * The value "gone: <reason>" says that its process will never answer. */
   size_t (*try_get)(void* context, JaxXhost_Bytes key, char* value, size_t capacity);
   void (*release)(void* context); /* Optional. Once the session and its events are gone. */
 } JaxXhost_Store;
@@ -132,7 +133,8 @@ typedef struct JaxXhost_Memory {
 } JaxXhost_Memory;
 
 /* A send, a receive, or (with both devices in this process) a copy. Between two processes, specs
- * pair in order. Copies run in order, after the call's receives, so they may read those. */
+ * pair in order. Copies to one device run in order, after the call's receives, so they may read
+ * those. */
 typedef struct JaxXhost_Spec {
   int64_t src_device;
   int64_t dst_device;
