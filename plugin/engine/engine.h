@@ -126,10 +126,13 @@ class Engine final : Connector::Events, TransportEvents {
   Time next_deadline_ = Time::max();
   Time next_socket_look_{};
   Time last_progress_{};
+  Time suspicious_until_{};
   Time crowded_until_{};
 
   // The engine's thread keeps out of the way while a caller drives, and until the lease ends.
   std::atomic<int> drivers_{0};
+  std::atomic<uint64_t> turns_{0};  // Callers that have left.
+  std::atomic<bool> parked_long_{false};
   std::atomic<Time> lease_{};
   std::mutex park_mutex_;
   std::condition_variable unparked_;

@@ -12,7 +12,7 @@ namespace xhost {
 namespace {
 
 // Longer spares the engine's thread wake-ups; shorter starts background work sooner.
-constexpr Duration kLease = 400us;
+constexpr Duration kLease = 800us;
 // How long after the last progress each keeps looking, yielding its core between looks. Longer
 // hides the cost of waking up from more transfers; shorter wastes less processor time.
 constexpr Duration kCallerSpin = 2ms;
@@ -20,8 +20,8 @@ constexpr Duration kThreadSpin = 100us;
 // After this long without progress, a caller leaves the I/O to the engine's thread.
 constexpr Duration kCallerPatience = 10ms;
 // A yield that takes this long went to a busy thread, for a whole time slice. A sleeper gets its
-// core back sooner than that, so for a while nobody spins.
-constexpr Duration kLostCore = 700us;
+// core back sooner than that, so if it happens again soon, nobody spins for a while.
+constexpr Duration kLostCore = 1200us;
 constexpr Duration kCrowdedTime = 30ms;
 // With only rings to read, the sockets matter just for a peer's death.
 constexpr Duration kSocketInterval = 200us;
@@ -75,9 +75,10 @@ Engine::Driving::~Driving() {
   engine_.lease_ = hand_over ? Time{} : now + kLease;
   engine_.notices_.AnnounceOverdue(now);
   --engine_.drivers_;
+  ++engine_.turns_;
   // A sleeping thread knows of neither new deadlines nor new reports.
   engine_.caller_bed_.Wake();
-  if (hand_over || engine_.thread_bed_.asleep) engine_.Rouse();
+  if (hand_over || engine_.thread_bed_.asleep || engine_.parked_long_) engine_.Rouse();
 }
 
 void Engine::Rouse() {
@@ -91,7 +92,8 @@ bool Engine::Spin(bool progress, Time now, Time until) {
   if (!progress && (now >= until || now < crowded_until_)) return false;
   mutex_.LetOthersIn(!progress);
   if (Time after = Clock::now(); !progress && after > now + kLostCore) {
-    crowded_until_ = after + kCrowdedTime;
+    if (now < suspicious_until_) crowded_until_ = after + kCrowdedTime;
+    suspicious_until_ = std::max(after, crowded_until_) + kCallerPatience;
   }
   return true;
 }
@@ -155,11 +157,17 @@ void Engine::AwaitNotice(Duration limit) {
 
 void Engine::Park() {
   std::unique_lock lock(park_mutex_);
-  for (;;) {
+  for (std::optional<uint64_t> seen;;) {
     Time now = Clock::now();
-    Time until = drivers_ ? now + kLease : lease_.load();
+    uint64_t turns = turns_;
+    bool driven = drivers_;
+    Time until = driven ? now + kLease : lease_.load();
     if (until <= now) return;
-    unparked_.wait_until(lock, until);
+    // Each look takes the core from a caller, so one that stays long is asked to wake us instead.
+    parked_long_ = driven && seen == turns;
+    unparked_.wait_until(lock, parked_long_ && turns_ == turns ? now + 1h : until);
+    parked_long_ = false;
+    seen = turns;
   }
 }
 

@@ -11,6 +11,9 @@ inline constexpr uint64_t kPackBytes = 64 << 10;
 // Destinations from this size on would push more out of the cache than they leave in it.
 inline constexpr size_t kBulkBytes = 8 << 20;
 
+// memcpy for a source that is probably not in the cache.
+void ColdCopy(char* out, const char* in, size_t bytes);
+
 // memcpy that bypasses the cache where the processor can, and so does not read `out` first.
 // Call FinishBulkCopies before telling another thread that the bytes are there.
 void BulkCopy(char* out, const char* in, size_t bytes);

@@ -21,9 +21,14 @@ _CROWD_CORES = 2
 
 
 def plan(options: Options, transports: Sequence[str]) -> list[Options]:
-    """The jobs of a run. Peak memory has its own, where no freed memory can hide growth."""
+    """The jobs of a run. Peak memory has its own, where no freed memory can hide growth.
+
+    So have the two workloads in which the peers need most memory, as they do not give it all back.
+    """
     ping_pong = [name for name in options.workloads if name in PING_PONG]
-    kinds = [dataclasses.replace(options, workloads=ping_pong)] if ping_pong else []
+    alone = [name for name in ping_pong if name in ("reshard", "pages")]
+    groups = [[name for name in ping_pong if name not in alone], *([name] for name in alone)]
+    kinds = [dataclasses.replace(options, workloads=group) for group in groups if group]
     for name in "memory", "crowd":
         if name in options.workloads:
             kinds.append(dataclasses.replace(options, workloads=[name], methods=["xhost"]))
