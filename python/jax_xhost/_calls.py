@@ -221,10 +221,15 @@ def follow(started: Transfer, waiters: int) -> Transfer:
     """Hands a transfer to its session, and waits if its channel is full or its GPUs are new."""
     started._session.pending[started._id] = started
     started._waiters = waiters
-    started._refresh()  # Its report may have come before it was there to be found.
-    started._waiters = 0
-    if started._event.wait(_abi.ENQUEUED, 0) is False:
-        started._await(_abi.ENQUEUED, "jax_xhost.enqueue")
+    try:
+        started._refresh()  # Its report may have come before it was there to be found.
+        if started._event.wait(_abi.ENQUEUED, 0) is False:
+            outcome = started._event.wait(_abi.ENQUEUED, math.inf)
+            # Any other error is left to the transfer, however soon it happens to come.
+            if isinstance(outcome, tuple) and outcome[0] == _abi.TIMEOUT:
+                raise started._error(outcome)
+    finally:
+        started._waiters = 0
     return started
 
 

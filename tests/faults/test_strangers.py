@@ -29,7 +29,7 @@ def start_listening(me):
         def token():
             entries = distributed.global_state.client.key_value_dir_get_bytes("jax_xhost")
             cards = [card.split() for _, card in entries]
-            return next((c[6] for c in cards if c[3:5] == [host.encode(), port.encode()]), None)
+            return next((c[7] for c in cards if c[4:6] == [host.encode(), port.encode()]), None)
 
         me.tell("listening", (address, eventually(token)))
     return me.hear("listening")
