@@ -11,8 +11,9 @@ inline constexpr uint64_t kPackBytes = 64 << 10;
 // Destinations from this size on would push more out of the cache than they leave in it.
 inline constexpr size_t kBulkBytes = 8 << 20;
 
-// memcpy for a source that is probably not in the cache.
-void ColdCopy(char* out, const char* in, size_t bytes);
+// memcpy into memory that another core has just read. Ordinary stores would first fetch each line
+// from that core, which halves the rate between cores that share no cache; a string move does not.
+void SharedCopy(char* out, const char* in, size_t bytes);
 
 // memcpy that bypasses the cache where the processor can, and so does not read `out` first.
 // Call FinishBulkCopies before telling another thread that the bytes are there.

@@ -97,7 +97,7 @@ class SharedRings::RingStream final : public Stream {
 
   size_t Write(std::span<const iovec> spans) override {
     size_t count = Walk(out_, written_, Writable(), spans,
-                        [](char* in, char* out, size_t length) { ColdCopy(out, in, length); });
+                        [](char* in, char* out, size_t length) { SharedCopy(out, in, length); });
     room_ -= count;
     Publish(out_.written, written_ += count, out_.reader_sleeps);
     return count;

@@ -13,7 +13,7 @@ def _identities(tree: Tree, leaves: list[Any]) -> Iterator[tuple[Any, list[int]]
     """For each leaf: what is equal for tied leaves, and the memory that it has here."""
     for i, leaf in enumerate(tree.side.leaves):
         array = tree.plain(leaves, i)
-        memory = [] if array is None or leaf.empty else _compat.addresses([array])
+        memory = [] if array is None or leaf.empty else _compat.memory_of(array)
         yield (leaf, *memory) if memory else id(leaves[i]), memory
 
 

@@ -1,10 +1,11 @@
 """The memory of one call: sources that are borrowed, and destinations that are fenced."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jax_xhost import _compat, _fence
+from jax_xhost import _aliasing, _compat, _fence
 from jax_xhost._aliasing import Ties
 from jax_xhost._errors import Failure
 from jax_xhost._trees import Tree
@@ -34,15 +35,27 @@ class Sources:
 class Destinations:
     """Consumed destinations, from the fence until they are handed back."""
 
-    __slots__ = ("addresses", "arrays", "held", "streams", "ties", "tree")
+    __slots__ = ("addresses", "arrays", "streams", "ties", "tree")
 
-    def __init__(self, tree: Tree, leaves: list[Any], ties: Ties, before: list[int]) -> None:
+    def __init__(
+        self, tree: Tree, leaves: list[Any], ties: Ties, before: list[int], wait: bool = False
+    ) -> None:
+        """With `wait`, it returns when earlier computations have finished with the memory."""
         self.tree, self.ties = tree, ties
-        self.arrays, self.held, self.addresses = _fence.consume(tree, leaves, ties, before)
         self.streams: Sequence[tuple[int, int, int]] = ()
+        self.arrays, self.addresses = leaves, before
+        if not tree.all_remote_arrays:
+            fence = _fence.fence_for(tree, leaves, ties)
+            self.arrays, self.addresses = fence.consume(leaves, before)
+            if wait:
+                fence.wait(self.arrays)
+
+    def leaves(self) -> list[Any]:
+        return _fence.wrap(self.tree, self.arrays, self.ties)
 
     def as_they_are(self) -> Any:
-        return self.tree.unflatten(_fence.wrap(self.tree, self.arrays, self.ties))
+        tree = self.tree
+        return tree.unflatten(self.leaves() if self.ties or tree.key_dtypes else self.arrays)
 
     def hand_back(self, event: Event) -> Any:
         """The result, once the event has reached RECEIVED."""
@@ -50,29 +63,18 @@ class Destinations:
 
 
 def borrow_on_host(
-    tree: Tree, held: list[Any], addresses: list[int], ties: Ties, gathers: bool
+    tree: Tree, shards: list[Any], addresses: list[int], ties: Ties, gathers: bool
 ) -> Sources:
     """Waits for the sources to be computed, and raises if that failed.
 
     What is gathered, or cannot be borrowed, is read by the core during the call only.
     """
-    if not gathers and tree.side.borrowable:
-        return Sources(addresses, _compat.borrow_on_host(held), ties)
-    for array in held:
-        array.block_until_ready()
-    leaves = (tree.side.leaves[i] for i in tree.side.held)
-    kept = [] if gathers else [x for x, leaf in zip(held, leaves, strict=True) if leaf.borrowable]
-    return Sources(addresses, _compat.borrow_on_host(kept), ties)
-
-
-def free_on_host(tree: Tree, leaves: list[Any], ties: Ties, before: list[int]) -> Destinations:
-    """Waits until earlier computations have finished with the destinations."""
-    destinations = Destinations(tree, leaves, ties, before)
-    # The results of one program are ready together.
-    firsts = _fence.fence_for(tree, leaves, ties).firsts if tree.all_held_arrays else None
-    for array in destinations.held if firsts is None else (destinations.arrays[i] for i in firsts):
-        array.block_until_ready()
-    return destinations
+    if gathers or not tree.side.borrowable:
+        for shard in shards:
+            shard.block_until_ready()
+        kept = (leaf.borrowable and not gathers for leaf in tree.side.leaves for _ in leaf.devices)
+        shards = list(itertools.compress(shards, kept))
+    return Sources(addresses, _compat.borrow_on_host(shards), ties)
 
 
 # On GPU, JAX refuses to donate a borrowed array, and would do so halfway through our fences.
@@ -89,8 +91,15 @@ def check_not_lent(tree: Tree, leaves: list[Any], addresses: list[int]) -> None:
         return
     for i in tree.side.held:
         array = tree.plain(leaves, i)
-        if array is not None and not lent.isdisjoint(_compat.addresses([array])):
+        if array is not None and not lent.isdisjoint(_compat.memory_of(array)):
             raise ValueError(
                 f"{tree.side.name(i)} is still being sent, so it cannot be consumed yet; call "
                 f"wait() on that transfer, or synchronize(), first"
             )
+
+
+def claim(tree: Tree, leaves: list[Any]) -> tuple[Ties, list[int]]:
+    """Checks destinations whose sources are not known here. Returns their ties and addresses."""
+    addresses = _compat.addresses(tree.held_shards(leaves))
+    check_not_lent(tree, leaves, addresses)
+    return _aliasing.own_ties(tree, leaves, addresses), addresses

@@ -148,18 +148,6 @@ def _refuse(session: Session, arrays: Any, dsts: Any, tag: str, error: BaseExcep
         )
 
 
-def _find_ties(
-    src: Tree, sources: list[Any], read: list[int], dst: Tree, leaves: list[Any], written: list[int]
-) -> tuple[Ties, Ties]:
-    if len({*read, *written}) == len(read) + len(written) and (
-        len(leaves) < 2 or len(set(map(id, leaves))) == len(leaves)
-    ):
-        return (), ()
-    return _aliasing.source_ties(src, sources), _aliasing.destination_ties(
-        dst, leaves, src, sources
-    )
-
-
 def _take_memory(
     session: Session,
     plan: Plan,
@@ -171,13 +159,19 @@ def _take_memory(
     gathers: bool,
 ) -> tuple[Sources | None, Destinations]:
     """Sources come first: their computation may have failed, and then nothing is to be consumed."""
-    held = src.held_arrays(sources)
+    held = src.held_shards(sources) if src.side.held else []
     read = _compat.addresses(held) if held else []
-    written = _compat.addresses(dst.held_arrays(leaves)) if dst.side.held else []
-    src_ties, dst_ties = _find_ties(src, sources, read, dst, leaves, written)
+    written = _compat.addresses(dst.held_shards(leaves)) if dst.side.held else []
+    src_ties: Ties = ()
+    dst_ties: Ties = ()
+    if len({*read, *written}) < len(read) + len(written) or (
+        len(leaves) > 1 and len(set(map(id, leaves))) < len(leaves)
+    ):
+        src_ties = _aliasing.source_ties(src, sources)
+        dst_ties = _aliasing.destination_ties(dst, leaves, src, sources)
     if not plan.cuda:
         borrowed = _buffers.borrow_on_host(src, held, read, src_ties, gathers) if held else None
-        return borrowed, _buffers.free_on_host(dst, leaves, dst_ties, written)
+        return borrowed, Destinations(dst, leaves, dst_ties, written, wait=True)
 
     _cuda.prepare()
     _buffers.check_not_lent(dst, leaves, written)

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +21,15 @@ Tracer = core.Tracer
 not_tracing: Callable[[], bool] = core.trace_state_clean
 
 # What decides how a plain array lies in memory. Hashable, and cheap to get.
-array_signature = operator.attrgetter("aval", "sharding", "_pjrt_layout")
+array_signature = operator.attrgetter("aval", "_sharding", "_pjrt_layout")
 
-# A ShapeDtypeStruct's layout, or None. Its `format` would build two objects to say so.
-spec_layout = operator.attrgetter("_dll")
+# The same of a ShapeDtypeStruct. Its `format` would build two objects to give the layout.
+spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll")
+
+# Unbound, so that `map` runs over thousands of leaves without entering the interpreter.
+is_deleted: Callable[[Any], bool] = ArrayImpl.is_deleted
+_address: Callable[[Any], int] = ArrayImpl.unsafe_buffer_pointer
+_second_handle = operator.methodcaller("_fully_replicated_shard")
 
 # Of a plain array: its local shards, in the order of `local_devices`.
 shards: Callable[[Any], list[Any]] = operator.attrgetter("_arrays")
@@ -33,9 +39,17 @@ def local_devices(sharding: Sharding) -> Sequence[Any]:
     return sharding._addressable_device_assignment  # type: ignore[no-any-return,unused-ignore]
 
 
-def addresses(arrays: Sequence[Any]) -> list[int]:
-    """Of all local shards of these plain arrays."""
-    return [shard.unsafe_buffer_pointer() for array in arrays for shard in array._arrays]
+def all_shards(arrays: Iterable[Any]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(shards, arrays)))
+
+
+def addresses(shards: Iterable[Any]) -> list[int]:
+    return list(map(_address, shards))
+
+
+def memory_of(array: Any) -> list[int]:
+    """The addresses of a plain array's local shards."""
+    return addresses(shards(array))
 
 
 def key_data(keys: Any) -> Any:
@@ -52,14 +66,13 @@ def key_shape(dtype: Any) -> tuple[int, ...]:
     return tuple(dtype._impl.key_shape)
 
 
-def borrow_on_host(arrays: Sequence[Any]) -> list[object]:
-    """Waits for the arrays, and keeps their bytes intact through deletion and donation.
+def borrow_on_host(shards: Iterable[Any]) -> list[object]:
+    """Waits for the shards, and keeps their bytes intact through deletion and donation.
 
     This is `shard.__dlpack__()` without its 3 µs of Python. The capsule must come from the
     replicated shard, a second handle: `delete()` destroys the buffer behind the first.
     """
-    export = _jax.buffer_to_dlpack_managed_tensor
-    return [export(shard._fully_replicated_shard()) for array in arrays for shard in array._arrays]
+    return list(map(_jax.buffer_to_dlpack_managed_tensor, map(_second_handle, shards)))
 
 
 def platform_of(device: Any) -> str:
@@ -91,7 +104,16 @@ def register_ffi(name: str, capsule: object) -> None:
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
 
 
-_UNCHANGED = contextlib.nullcontext()
+def context_is_plain(wide: bool) -> bool:
+    """Whether `plain_context` has nothing to change."""
+    return not (
+        config.disable_jit.value
+        or config.debug_nans.value
+        or config.debug_infs.value
+        or config.transfer_guard_host_to_device.value not in (None, "allow")
+        or not mesh.get_abstract_mesh().empty
+        or (wide and not config.enable_x64.value)
+    )
 
 
 def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -99,16 +121,7 @@ def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]
 
     With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
     """
-    if (
-        config.disable_jit.value
-        or config.debug_nans.value
-        or config.debug_infs.value
-        or config.transfer_guard_host_to_device.value not in (None, "allow")
-        or not mesh.get_abstract_mesh().empty
-        or (wide and not config.enable_x64.value)
-    ):
-        return _override(wide)
-    return _UNCHANGED
+    return contextlib.nullcontext() if context_is_plain(wide) else _override(wide)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ and gives the result the same memory, unless NumPy or another transfer can see t
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -60,6 +60,8 @@ def allocate_like(shard: Any, size: int) -> Any:
 
 
 def _run(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
+    if _compat.context_is_plain(wide):
+        return program(*args)
     with _compat.plain_context(wide):
         return program(*args)
 
@@ -81,11 +83,36 @@ class Fence:
             members.sort(key=lambda i: tree.side.leaves[i].type_text)
             for start in range(0, len(members), BATCH):
                 self._batches.append((_program(where), members[start : start + BATCH]))
-        self.firsts = [members[0] for _, members in self._batches]
         self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
+        # The results of one program are ready together.
+        self._awaited = [members[0] for _, members in self._batches]
+        self._awaited += [i for i in self._others if tree.side.leaves[i].devices]
+        self._one_program = None
+        if tree.all_held_arrays and [m for _, m in self._batches] == [tree.side.held]:
+            self._one_program = self._batches[0][0]
 
-    def apply(self, leaves: list[Any]) -> list[Any]:
-        """Consumes the leaves, and returns for each an array: a plain one where it is held."""
+    def consume(self, leaves: list[Any], before: list[int]) -> tuple[list[Any], list[int]]:
+        """Fences the leaves, whose memory was at `before`.
+
+        Returns an array for each, a plain one where it is held, and their shards' addresses.
+        """
+        tree = self._tree
+        if self._one_program:
+            arrays = _run(self._one_program, tree.side.wide, leaves)
+        else:
+            arrays = self._apply(leaves)
+        held = arrays if tree.all_held_arrays else list(map(arrays.__getitem__, tree.side.held))
+        after = _compat.addresses(held if tree.side.unsharded else _compat.all_shards(held))
+        if after != before:
+            self._count_moves(leaves, arrays, before)
+        return arrays, after
+
+    def wait(self, arrays: list[Any]) -> None:
+        """Blocks until earlier computations have finished with what `consume` returned."""
+        for i in self._awaited:
+            arrays[i].block_until_ready()
+
+    def _apply(self, leaves: list[Any]) -> list[Any]:
         tree = self._tree
         arrays = list(leaves)
         # Allocating can fail, so it comes before anything is consumed.
@@ -96,7 +123,7 @@ class Fence:
             if tree.side.leaves[i].devices:
                 arrays[i] = _compat.key_data(arrays[i])
         for program, members in self._batches:
-            fenced = _run(program, tree.side.wide, [arrays[i] for i in members])
+            fenced = _run(program, tree.side.wide, list(map(arrays.__getitem__, members)))
             for i, array in zip(members, fenced, strict=False):
                 arrays[i] = array
         for i in self._others:
@@ -105,6 +132,18 @@ class Fence:
         for i, first in self._ties:
             arrays[i] = arrays[first]
         return arrays
+
+    def _count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
+        global reallocated
+        tree, tied, at = self._tree, {i for i, _ in self._ties}, 0
+        for i in tree.side.held:
+            if tree.kinds[i] is SPEC:
+                continue
+            leaf = tree.side.leaves[i]
+            memory, at = before[at : at + len(leaf.devices)], at + len(leaf.devices)
+            if tree.kinds[i] is ARRAY and _compat.memory_of(arrays[i]) != memory:
+                reallocated += i not in tied and not leaf.empty
+                leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.
 
     def compile(self, leaves: list[Any]) -> None:
         tree = self._tree
@@ -126,42 +165,8 @@ def fence_for(tree: Tree, leaves: list[Any], ties: Ties) -> Fence:
     return fence
 
 
-def _memory_by_leaf(tree: Tree, before: list[int]) -> Iterator[tuple[int, list[int]]]:
-    at = 0
-    for i in tree.side.held:
-        if tree.kinds[i] is not SPEC:
-            count = len(tree.side.leaves[i].devices)
-            yield i, before[at : at + count]
-            at += count
-
-
-def consume(
-    tree: Tree, leaves: list[Any], ties: Ties, before: list[int]
-) -> tuple[list[Any], list[Any], list[int]]:
-    """Fences the leaves, whose memory was at `before`.
-
-    Returns an array for each, those of them that are held here, and their shards' addresses.
-    """
-    global reallocated
-    if tree.all_remote_arrays:
-        return leaves, [], []
-    arrays = fence_for(tree, leaves, ties).apply(leaves)
-    held = arrays if tree.all_held_arrays else [arrays[i] for i in tree.side.held]
-    after = _compat.addresses(held)
-    if after != before:
-        tied = {i for i, _ in ties}
-        for i, memory in _memory_by_leaf(tree, before):
-            if tree.kinds[i] is not ARRAY:
-                continue
-            moved = _compat.addresses([arrays[i]]) != memory
-            reallocated += moved and i not in tied and not tree.side.leaves[i].empty
-            if moved:
-                leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.
-    return arrays, held, after
-
-
 def wrap(tree: Tree, arrays: list[Any], ties: Ties) -> list[Any]:
-    """Turns what `consume` returned back into leaves."""
+    """Turns what `Fence.consume` returned back into leaves."""
     if tree.key_dtypes:
         arrays = list(arrays)
         with _compat.plain_context():

@@ -60,6 +60,12 @@ class Side:
         return [i for i, leaf in enumerate(self.leaves) if leaf.devices]
 
     @functools.cached_property
+    def unsharded(self) -> bool:
+        """Whether each leaf lies on one device, and so is its own only shard."""
+        tilings = {leaf.tiling for leaf in self.leaves}
+        return all(len(t.holders) == len(t.holders[0]) == 1 for t in tilings)
+
+    @functools.cached_property
     def borrowable(self) -> bool:
         return all(leaf.borrowable for leaf in self.leaves)
 

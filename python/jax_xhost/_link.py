@@ -160,7 +160,7 @@ class Link:
 
     def _lend(self, tree: Tree, leaves: list[Any], note: Note, index: Ints | None) -> _Memory:
         session, gathers = self._session, index is not None
-        held = tree.held_arrays(leaves)
+        held = tree.held_shards(leaves)
         addresses = _compat.addresses(held)
         ties = _aliasing.source_ties(tree, leaves) if len(set(addresses)) < len(addresses) else ()
         if tree.side.platform != "cuda":
@@ -185,12 +185,10 @@ class Link:
 
     def _consume(self, tree: Tree, leaves: list[Any]) -> _Memory:
         session = self._session
-        addresses = _compat.addresses(tree.held_arrays(leaves))
-        ties = _aliasing.own_ties(tree, leaves, addresses)
+        ties, addresses = _buffers.claim(tree, leaves)
         if tree.side.platform != "cuda":
-            return False, None, _buffers.free_on_host(tree, leaves, ties, addresses), None
+            return False, None, Destinations(tree, leaves, ties, addresses, wait=True), None
         _cuda.prepare()
-        _buffers.check_not_lent(tree, leaves, addresses)
         fenced = _cuda.Destinations(tree, leaves, ties, addresses)
         return (
             False,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_xhost import _aliasing, _buffers, _compat, _fence, _session, _trees
+from jax_xhost import _buffers, _compat, _fence, _session, _trees
 from jax_xhost._aliasing import Ties
 from jax_xhost._slot import make_slot
 
@@ -24,11 +24,8 @@ def recycle(arrays: Any) -> Any:
         raise _trees.refuse_tracing("recycle")
     tree, leaves = _trees.flatten(arrays, "recycle's arrays")
     _session.reap_all()  # A source whose send has ended is no longer borrowed.
-    before = _compat.addresses(tree.held_arrays(leaves))
-    _buffers.check_not_lent(tree, leaves, before)
-    ties = _aliasing.own_ties(tree, leaves, before)
-    fenced, _, _ = _fence.consume(tree, leaves, ties, before)
-    return _slots(tree, _fence.wrap(tree, fenced, ties), ties)
+    fenced = _buffers.Destinations(tree, leaves, *_buffers.claim(tree, leaves))
+    return _slots(tree, fenced.leaves(), fenced.ties)
 
 
 def reserve(specs: Any) -> Any:

@@ -83,7 +83,7 @@ class Transfer:
 
         The peer gets a `PeerError`. On GPU, only a tagged transfer can be cancelled.
         """
-        if self._returned and self._destinations is not None and self._destinations.held:
+        if self._returned and self._destinations is not None and self._destinations.tree.side.held:
             return None
         if not self._event.cancel():
             return None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ _CURES = {
     SPEC: "a ShapeDtypeStruct, which has no memory; use reserve to allocate slots",
 }
 _MAX_CACHED = 512
+_concatenate = itertools.chain.from_iterable
+_ONLY_ARRAYS, _ONLY_SPECS = {_compat.ARRAY_TYPE}, {jax.ShapeDtypeStruct}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,15 +60,20 @@ class Tree:
         array = leaves[index]._array if self.kinds[index] is SLOT else leaves[index]
         return _compat.key_data(array) if index in self.key_dtypes else array
 
-    def held_arrays(self, leaves: list[Any]) -> list[Any]:
-        """The plain arrays, if there are any yet, of which this process has a shard."""
-        if self.all_held_arrays:
-            return leaves
-        return [self.plain(leaves, i) for i in self.side.held if self.kinds[i] is not SPEC]
+    def held_shards(self, leaves: list[Any]) -> list[Any]:
+        """This process's shards, leaf by leaf. A spec has none yet."""
+        if not self.all_held_arrays:
+            leaves = [self.plain(leaves, i) for i in self.side.held if self.kinds[i] is not SPEC]
+        return leaves if self.side.unsharded else _compat.all_shards(leaves)
+
+    @functools.cached_property
+    def _places(self) -> list[int] | None:
+        """The inverse of `order`."""
+        return self.order and sorted(range(len(self.order)), key=self.order.__getitem__)
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        if self.order is not None:
-            leaves = [leaf for _, leaf in sorted(zip(self.order, leaves, strict=True))]
+        if self._places:
+            leaves = list(map(leaves.__getitem__, self._places))
         return self.structure.unflatten(leaves)
 
 
@@ -85,32 +93,60 @@ def signature(leaf: Any) -> tuple[Any, ...] | None:
     if kind is Slot:
         return None if leaf._array is None else leaf._signature
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return SPEC, leaf.shape, leaf.dtype, leaf.sharding, _compat.spec_layout(leaf)
+        return _compat.spec_signature(leaf)
     if isinstance(leaf, jax.Array) and not isinstance(leaf, _compat.Tracer):
         data = signature(_compat.key_data(leaf)) if _placement.is_key_dtype(leaf.dtype) else None
         return data and (leaf.dtype, *data)
     return None
 
 
-_trees: dict[tuple[Any, ...], Tree] = {}
+def _signatures(leaves: list[Any]) -> list[Any]:
+    """Equal for lists of leaves that are alike. Where it can be, it is flat and made in C."""
+    kinds = set(map(type, leaves))
+    if kinds == _ONLY_ARRAYS and not any(map(_compat.is_deleted, leaves)):
+        return list(_concatenate(map(_compat.array_signature, leaves)))
+    if kinds == _ONLY_SPECS:
+        return list(_concatenate(map(_compat.spec_signature, leaves)))
+    return list(map(signature, leaves))
+
+
+@dataclasses.dataclass(slots=True)
+class _Seen:
+    signatures: list[Any]
+    tree: Tree
+
+
+# Hashing a sharding runs Python, but comparing it with itself is free. So the key has only the
+# two ends of the signatures, and all of them are compared with those that were last seen.
+_seen: dict[tuple[Any, ...], list[_Seen]] = {}
+_described = itertools.count(1)
 _flatten = jax.tree_util.default_registry.flatten
 
 
 def flatten(tree: Any, role: str) -> tuple[Tree, list[Any]]:
     """The tree's description, and its leaves in the order of their paths."""
-    leaves, structure = _flatten(tree)
-    key = (role, structure, *map(signature, leaves))
+    if type(tree) is _compat.ARRAY_TYPE and not _compat.is_deleted(tree):
+        leaves, signatures = [tree], []
+        key: tuple[Any, ...] = (role, _compat.array_signature(tree))
+    else:
+        leaves, structure = _flatten(tree)
+        signatures = _signatures(leaves)
+        key = (role, structure, *signatures[:2], *signatures[-3:-1])
     try:
-        known = _trees.get(key)
+        candidates = _seen.get(key, ())
     except (TypeError, ValueError):  # A container's metadata cannot be compared.
-        key, known = (), None
-    if known is None:
+        key, candidates = (), ()
+    for seen in candidates:
+        if seen.signatures == signatures:
+            seen.signatures, known = signatures, seen.tree
+            break
+    else:
         known = _describe(tree, role)
-        if len(_trees) >= _MAX_CACHED:
-            _trees.clear()
+        if next(_described) % _MAX_CACHED == 0:
+            _seen.clear()
         if key:
-            _trees[key] = known
-    return known, leaves if known.order is None else [leaves[i] for i in known.order]
+            _seen.setdefault(key, []).append(_Seen(signatures, known))
+    return known, leaves if known.order is None else list(map(leaves.__getitem__, known.order))
 
 
 def _names_devices(sharding: Any) -> bool:
