@@ -10,6 +10,9 @@ constexpr Duration kEagerTime = 300us;
 // In a running exchange the peer's offer is often just behind a send. Looking out for it this long
 // is cheaper than leaving the bytes until the caller is next here, or to the engine's thread.
 constexpr Duration kOfferGrace = 50us;
+// For a send this large, waking the engine's thread to watch for the offer costs less than the
+// lease would.
+constexpr uint64_t kHandOverBytes = 2 << 20;
 
 Error Closed() { return Invalid("the session is closed"); }
 
@@ -66,6 +69,11 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
     bool progress = Poll();
     if (!Spin(progress, Clock::now(), grace)) break;
   }
+  auto large_and_unmatched = [](const Message& m) {
+    return m.direction() == Direction::kSend && m.state == Message::kPosted &&
+           m.job->payload.size() >= kHandOverBytes;
+  };
+  if (!call->cuda && std::ranges::any_of(call->messages, large_and_unmatched)) driving.Resign();
   Flush();
   return {};
 }

@@ -11,6 +11,7 @@
 #include "base/inbox.h"
 #include "base/thread.h"
 #include "connect/connector.h"
+#include "engine/crowding.h"
 #include "engine/peer.h"
 #include "transport/local.h"
 
@@ -92,6 +93,7 @@ class Engine final : Connector::Events, TransportEvents {
   bool Poll(bool look_at_sockets = false);
   void Flush();
   bool HasWorkNow() const;
+  Duration SpinTime(Duration usual) const;
   bool Wait(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
   void Drive(Lock& lock, Time deadline, Time active, const std::function<bool()>& done);
   bool Spin(bool progress, Time now, Time until);
@@ -126,8 +128,7 @@ class Engine final : Connector::Events, TransportEvents {
   Time next_deadline_ = Time::max();
   Time next_socket_look_{};
   Time last_progress_{};
-  Time suspicious_until_{};
-  Time crowded_until_{};
+  Crowding crowding_;
 
   // The engine's thread keeps out of the way while a caller drives, and until the lease ends.
   std::atomic<int> drivers_{0};
@@ -145,7 +146,7 @@ class Engine::Driving {
  public:
   explicit Driving(Engine& engine) : engine_(engine) { ++engine_.drivers_; }
   ~Driving();
-  // The caller is about to sleep, so the engine's thread should take over at once.
+  // The engine's thread should take over at once, as when the caller is about to sleep.
   void Resign() { resigned_ = true; }
 
  private:

@@ -17,12 +17,11 @@ constexpr Duration kLease = 800us;
 // hides the cost of waking up from more transfers; shorter wastes less processor time.
 constexpr Duration kCallerSpin = 2ms;
 constexpr Duration kThreadSpin = 100us;
+constexpr Duration kPacedSpin = 40us;
+// A sleeper lets a socket's data pile up for this long, rather than wake for every packet.
+constexpr Duration kNap = 8ms;
 // After this long without progress, a caller leaves the I/O to the engine's thread.
 constexpr Duration kCallerPatience = 10ms;
-// A yield that takes this long went to a busy thread, for a whole time slice. A sleeper gets its
-// core back sooner than that, so if it happens again soon, nobody spins for a while.
-constexpr Duration kLostCore = 1200us;
-constexpr Duration kCrowdedTime = 30ms;
 // With only rings to read, the sockets matter just for a peer's death.
 constexpr Duration kSocketInterval = 200us;
 
@@ -64,9 +63,17 @@ void Engine::Flush() {
 }
 
 bool Engine::HasWorkNow() const {
-  return local_.busy() || std::ranges::any_of(connected_, [](const Peer* peer) {
-           return peer->connection().has_output() || peer->connection().mid_frame();
-         });
+  return local_.busy() ||
+         std::ranges::any_of(connected_, [](const Peer* p) { return p->connection().busy(); });
+}
+
+// With a socket in the middle of a transfer, the network sets the pace and the kernel's buffers
+// hide a wake-up. Spinning would only take the core from the computation that we are to overlap.
+Duration Engine::SpinTime(Duration usual) const {
+  bool paced = std::ranges::any_of(connected_, [](const Peer* peer) {
+    return peer->connection().busy() && !peer->connection().stream()->traits().polled;
+  });
+  return paced ? kPacedSpin : usual;
 }
 
 Engine::Driving::~Driving() {
@@ -89,12 +96,9 @@ void Engine::Rouse() {
 
 // Between two rounds of Poll. Returns false if the driver should sleep instead.
 bool Engine::Spin(bool progress, Time now, Time until) {
-  if (!progress && (now >= until || now < crowded_until_)) return false;
+  if (!progress && (now >= until || crowding_.crowded(now))) return false;
   mutex_.LetOthersIn(!progress);
-  if (Time after = Clock::now(); !progress && after > now + kLostCore) {
-    if (now < suspicious_until_) crowded_until_ = after + kCrowdedTime;
-    suspicious_until_ = std::max(after, crowded_until_) + kCallerPatience;
-  }
+  if (!progress) crowding_.Yielded(now, Clock::now());
   return true;
 }
 
@@ -107,6 +111,12 @@ void Engine::Sleep(Lock& lock, Bed& bed, Time until) {
     pollfd watched[] = {
         {epoll_.get(), POLLIN, 0}, {inbox_.fd(), POLLIN, 0}, {bed.alarm.fd(), POLLIN, 0}};
     until = std::min(until, next_deadline_);
+    for (Peer* peer : connected_) {
+      const Connection& connection = peer->connection();
+      if (connection.stream()->Expect(connection.bytes_due())) {
+        until = std::min(until, Clock::now() + kNap);
+      }
+    }
     bed.taken = bed.asleep = true;
     lock.unlock();
     poll(watched, std::size(watched), until == Time::max() ? -1 : MillisecondsUntil(until));
@@ -114,6 +124,7 @@ void Engine::Sleep(Lock& lock, Bed& bed, Time until) {
     if (!std::exchange(bed.asleep, false)) bed.alarm.Reset();
     bed.taken = false;
     next_socket_look_ = {};
+    for (Peer* peer : connected_) peer->connection().stream()->Expect(0);
   }
   if (thread_bed_.asleep || caller_bed_.asleep) return;  // The other still wants its events.
   for (Peer* peer : connected_) peer->connection().stream()->Awake();
@@ -127,7 +138,7 @@ void Engine::Drive(Lock& lock, Time deadline, Time active, const std::function<b
     if (done() || now >= deadline) return;
     if (now > active + kCallerPatience) notices_.Announce(ledger_.has_reports());
     Time last = std::max(active, last_progress_);
-    if (Spin(progress, now, last + kCallerSpin)) continue;
+    if (Spin(progress, now, last + SpinTime(kCallerSpin))) continue;
     if (now >= last + kCallerPatience || caller_bed_.taken) return driving.Resign();
     Sleep(lock, caller_bed_, std::min(deadline, last + kCallerPatience));
   }
@@ -188,7 +199,7 @@ void Engine::Run() {
       connected_.clear();
     }
     notices_.Announce(ledger_.has_reports());
-    if (!Spin(progress, Clock::now(), last_progress_ + kThreadSpin)) {
+    if (!Spin(progress, Clock::now(), last_progress_ + SpinTime(kThreadSpin))) {
       Sleep(lock, thread_bed_, Time::max());
     }
   }

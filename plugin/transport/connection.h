@@ -50,7 +50,9 @@ class Connection final : public Transport {
   bool Write(Time now);
 
   bool has_output() const { return sent_ < head_.size() || !control_.empty() || !queues_.empty(); }
-  bool mid_frame() const { return incoming_left_ > 0; }
+  // What the peer has announced and not yet sent.
+  uint64_t bytes_due() const { return incoming_left_; }
+  bool busy() const { return has_output() || bytes_due(); }
 
  private:
   struct Range {

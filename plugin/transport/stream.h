@@ -41,6 +41,9 @@ class Stream {
   // that is so already.
   virtual bool PrepareToSleep(bool to_write) = 0;
   virtual void Awake() {}
+  // Asks for no event until this many bytes can be read; 0 lifts that. Returns whether it now holds
+  // events back, so that only a timer would show a trickle.
+  virtual bool Expect(size_t /*bytes*/) { return false; }
 };
 
 }  // namespace xhost

@@ -7,6 +7,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "net/address.h"
@@ -16,6 +17,8 @@ namespace {
 
 // Per system call. More saves calls; less lets other peers and threads in sooner.
 constexpr size_t kSocketSlice = 1 << 20;
+// So few arrive in a packet or two, and there are no wake-ups to save.
+constexpr size_t kFewBytes = 32 << 10;
 
 constexpr Stream::Traits kSocketTraits{
     .name = "tcp", .read_ahead = 32 << 10, .shortest_run = 1024, .polled = false};
@@ -57,6 +60,7 @@ class TcpStream final : public Stream {
   size_t Writable() override { return writable_ && !broken_ ? kSocketSlice : 0; }
 
   Result<size_t> Read(std::span<const iovec> spans, bool) override {
+    Expect(0);
     msghdr message = Message(spans);
     ssize_t count = recvmsg(fd(), &message, 0);
     if (count == 0) return Error{JaxXhost_PeerFailed, "the connection closed"};
@@ -98,8 +102,18 @@ class TcpStream final : public Stream {
 
   bool PrepareToSleep(bool to_write) override { return !Readable() && !(to_write && Writable()); }
 
+  bool Expect(size_t bytes) override {
+    int mark = bytes < kFewBytes ? 1 : static_cast<int>(std::min(bytes, kSocketSlice / 2));
+    if (mark != mark_ && setsockopt(fd(), SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark) == 0) {
+      readable_ |= mark < mark_;
+      mark_ = mark;
+    }
+    return mark_ > 1;
+  }
+
  private:
   Fd socket_;
+  int mark_ = 1;
   bool readable_ = true;
   bool writable_ = true;
   bool ending_ = false;

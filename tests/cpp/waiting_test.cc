@@ -1,0 +1,102 @@
+// When a waiting thread spins, and what wakes a sleeping one.
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include "engine/crowding.h"
+#include "transport/tcp.h"
+
+namespace xhost::test {
+namespace {
+
+class Yields : public testing::Test {
+ protected:
+  void Yield(Duration takes, int times = 1) {
+    for (; times; --times, now += takes) crowding.Yielded(now, now + takes);
+  }
+  Duration SitOutThePause() {
+    Time start = now;
+    while (crowding.crowded(now)) now += 1ms;
+    return now - start;
+  }
+
+  Crowding crowding;
+  Time now = Clock::now();
+};
+
+TEST_F(Yields, RareLossesDoNotStopTheSpinning) {
+  for (int i = 0; i < 10; ++i) {
+    Yield(20ms);
+    EXPECT_FALSE(crowding.crowded(now));
+    Yield(1us, 1000);
+  }
+}
+
+TEST_F(Yields, RepeatedLossesStopItForLongerAndLongerUntilTheCoreIsFree) {
+  Yield(3ms);
+  for (Duration pause : {30ms, 60ms, 120ms, 240ms, 480ms, 500ms, 500ms}) {
+    Yield(1us, 5);
+    Yield(3ms);
+    EXPECT_EQ(SitOutThePause(), pause);
+  }
+  Yield(1us, 1000);
+  Yield(3ms, 2);
+  EXPECT_EQ(SitOutThePause(), 30ms);
+}
+
+class Socket : public testing::Test {
+ protected:
+  void SetUp() override {
+    auto make = [] { return socket(AF_INET, SOCK_STREAM, 0); };
+    Fd listener = Fd::Open(make);
+    sockaddr_in in{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    auto* address = reinterpret_cast<sockaddr*>(&in);
+    socklen_t size = sizeof in;
+    ASSERT_EQ(bind(listener.get(), address, size), 0);
+    ASSERT_EQ(listen(listener.get(), 1), 0);
+    ASSERT_EQ(getsockname(listener.get(), address, &size), 0);
+    writer = Fd::Open(make);
+    ASSERT_EQ(connect(writer.get(), address, size), 0);
+    reader = MakeTcpStream(
+        Fd::Open([&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK); }));
+    ASSERT_EQ(Read(), 0u);
+  }
+  size_t Read() {
+    char buffer[64];
+    iovec span{buffer, sizeof buffer};
+    return *reader->Read({&span, 1}, false);
+  }
+  bool Wakes(int milliseconds) {
+    pollfd watched{reader->fd(), POLLIN, 0};
+    return poll(&watched, 1, milliseconds) == 1;
+  }
+
+  Fd writer;
+  std::unique_ptr<Stream> reader;
+};
+
+TEST_F(Socket, ATrickleWakesNobodyAndIsReadOnceTheMarkIsLifted) {
+  ASSERT_TRUE(reader->Expect(256 << 10));
+  ASSERT_EQ(send(writer.get(), "abc", 3, 0), 3);
+  EXPECT_FALSE(Wakes(50));
+  EXPECT_FALSE(reader->Expect(0));
+  EXPECT_GT(reader->Readable(), 0u);
+  EXPECT_TRUE(Wakes(30'000));
+  EXPECT_EQ(Read(), 3u);
+}
+
+TEST_F(Socket, AReadLiftsTheMarkThatAnotherThreadSleepsBehind) {
+  ASSERT_TRUE(reader->Expect(256 << 10));
+  EXPECT_EQ(Read(), 0u);
+  ASSERT_EQ(send(writer.get(), "abc", 3, 0), 3);
+  EXPECT_TRUE(Wakes(30'000));
+}
+
+TEST_F(Socket, ThePeersEndWakesASleeperWhateverItExpects) {
+  ASSERT_TRUE(reader->Expect(256 << 10));
+  writer = {};
+  EXPECT_TRUE(Wakes(30'000));
+}
+
+}  // namespace
+}  // namespace xhost::test
