@@ -5,6 +5,8 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
 
 import jax_xhost
 from harness import IN_JOB, assert_equal, holds, over, pattern, pointers
@@ -32,6 +34,35 @@ def test_leaves_pair_by_path_whatever_the_containers(pair):
         if me.rank == 1:
             assert jax.tree.structure(result) == jax.tree.structure(expected)
             assert_equal(result, expected)
+
+
+@over("shm")
+@pytest.mark.parametrize("change", ["shape", "dtype", "device", "layout", "deleted"])
+def test_a_tree_is_not_taken_for_an_earlier_one_that_differs_in_the_middle(pair, change):
+    @pair.run
+    def _(me):
+        here = me.rank
+        values = [pattern((4, 6), seed=seed) for seed in range(9)]
+        assert_equal(me.transfer(me.array(values, here), me.zeros_like(values, here)), values)
+        if change == "shape":
+            values[4] = pattern((8, 6))
+        elif change == "dtype":
+            values[4] = pattern((4, 6), np.int16)
+        src, dst = me.array(values, here), me.zeros_like(values, here)
+        if change == "device":
+            dst[4] = me.zeros_like(values[4], (here, 1))
+        elif change == "layout":
+            dst[4] = jax.device_put(dst[4], Format(Layout((1, 0)), dst[4].sharding))
+        elif change == "deleted":
+            dst[4].delete()
+            with pytest.raises(ValueError, match="leaf '4' of dsts has been deleted"):
+                me.transfer(src, dst)
+            assert not dst[0].is_deleted()
+            return
+        formats = [leaf.format for leaf in dst]
+        result = me.transfer(src, dst)
+        assert_equal(result, values)
+        assert [leaf.format for leaf in result] == formats
 
 
 @over(*IN_JOB)
