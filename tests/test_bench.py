@@ -9,12 +9,13 @@ import sys
 import jax.numpy as jnp
 import pytest
 
-from jax_xhost.cli import main
+from jax_xhost.cli import _machine, main
 from jax_xhost.cli._arguments import KIB, MIB
 from jax_xhost.cli._launcher import reserved_port
-from jax_xhost.cli.bench import _cases, _data, _network, _pingpong
+from jax_xhost.cli.bench import _cases, _data, _network, _pingpong, _worker
 from jax_xhost.cli.bench._method import Unavailable
 from jax_xhost.cli.bench._options import JAX_METHODS
+from jax_xhost.cli.bench._report import Report
 
 COMMAND = [sys.executable, "-m", "jax_xhost", "bench", "--quick"]
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}
@@ -102,6 +103,19 @@ def test_under_another_launcher():
     assert [process.returncode for process in processes] == [0, 0]
     assert "4 KiB, over shm" in first and "link is skipped" in first and "loopback" in first
     assert "4 KiB" not in second
+
+
+def test_time_that_a_hypervisor_withheld_is_reported(monkeypatch, capsys):
+    ticks = iter([(1000, 500), (1200, 550), (1400, 552)])
+    tables = [{"title": t, "transport": "shm", "rows": []} for t in ("noisy", "calm")]
+    monkeypatch.setattr(_machine, "busy_ticks", lambda: next(ticks))
+    monkeypatch.setattr(_worker, "_measure", lambda *_: tables)
+    report = Report({}, len(tables))
+    for result in _worker.results(None, "loopback"):
+        report.add(result)
+    assert [result["stolen"] for result in report.results] == [0.25, 0.01]
+    noisy, calm = capsys.readouterr().out.split("calm")
+    assert "withheld 25%" in noisy and "withheld" not in calm
 
 
 def test_wrong_elements_are_counted():

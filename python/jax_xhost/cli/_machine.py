@@ -34,6 +34,13 @@ def describe(*optional_packages: str) -> dict[str, str]:
     }
 
 
+def busy_ticks() -> tuple[int, int]:
+    """Since boot: how long the cores were wanted, and how much of that a hypervisor withheld."""
+    fields = Path("/proc/stat").read_text().split(maxsplit=9)[1:9]
+    user, nice, system, _, _, irq, softirq, stolen = map(int, fields)
+    return user + nice + system + irq + softirq + stolen, stolen
+
+
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

@@ -27,6 +27,7 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
 ]
 
 _AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
+_NOTABLE_THEFT = 0.05
 
 
 class Report:
@@ -52,6 +53,8 @@ class Report:
             if "skipped" in row and (key := (row["method"], row["skipped"])) not in self._explained:
                 self._explained.add(key)
                 lines.append(f"  {row['method']} is skipped: {row['skipped']}")
+        if (stolen := result.get("stolen", 0)) >= _NOTABLE_THEFT:
+            lines.append(f"  The hypervisor withheld {stolen:.0%} of the processor time.")
         tqdm.write("\n".join(lines))
         sys.stdout.flush()
         self._bar.update()

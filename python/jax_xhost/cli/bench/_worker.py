@@ -8,6 +8,7 @@ import jax
 
 import jax_xhost
 from jax_xhost import _compat, _session
+from jax_xhost.cli import _machine
 from jax_xhost.cli._team import Team
 from jax_xhost.cli.bench import _cases, _crowd, _lanes, _memory, _pingpong, _pipeline
 from jax_xhost.cli.bench._method import Context
@@ -39,6 +40,15 @@ def join(options: Options) -> Context:
 
 
 def results(context: Context, network: str) -> Iterator[Result]:
+    wanted_before, stolen_before = _machine.busy_ticks()
+    for result in _measure(context, network):
+        wanted, stolen = _machine.busy_ticks()
+        result["stolen"] = (stolen - stolen_before) / max(wanted - wanted_before, 1)
+        wanted_before, stolen_before = wanted, stolen
+        yield result
+
+
+def _measure(context: Context, network: str) -> Iterator[Result]:
     for workload in context.options.workloads:
         if workload in PING_PONG:
             for group in _cases.groups(workload, context.options):
