@@ -1,6 +1,5 @@
 """Transfers inside one job."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -44,7 +43,8 @@ def transfer(
 
     This is `start_transfer(...).result()`. Each process with a shard of either side calls it.
     """
-    return _start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 1).result()
+    start = _start_in_span if TraceAnnotation.is_enabled() else _start
+    return start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 1).result()
 
 
 def start_transfer(
@@ -71,7 +71,8 @@ def start_transfer(
         tag: Calls between two processes match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
     """
-    return _start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 0)
+    start = _start_in_span if TraceAnnotation.is_enabled() else _start
+    return start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 0)
 
 
 def parse_accumulate(accumulate: Any) -> bool:
@@ -91,52 +92,46 @@ def _start(
     timeout: Any,
     waiters: int,
 ) -> Transfer:
-    span = (
-        TraceAnnotation("jax_xhost.start_transfer", tag=str(tag))
-        if TraceAnnotation.is_enabled()
-        else None
-    )
-    with span or _NO_SPAN:
-        if not _compat.not_tracing():
-            raise _trees.refuse_tracing("transfer")
-        tag = "" if tag is None else _settings.parse_tag(tag)
-        session = _session.job()
-        try:
-            timeout = _settings.timeout_or_default(timeout)
-            src, sources = _trees.flatten(arrays, "arrays")
-            dst, leaves = _trees.flatten(dsts, "dsts")
-            gathers = src_index is not None
-            plan = plan_call(
-                src.side,
-                dst.side,
-                session.here,
-                axis if type(axis) is int else parse_axis(axis),
-                gathers or dst_index is not None,
-                gathers,
-                accumulate is not False and parse_accumulate(accumulate),
-            )
-            pages = plan.plain_pages or plan.axis.select(
-                src_index, dst_index, plan.accumulate, plan.selectors
-            )
-            _session.reap_all()
-            if session.native.troubled and (failure := session.native.check(plan.channels, tag)):
-                raise session.report(failure, dsts)
-            borrowed, fenced = _take_memory(
-                session, plan, pages, src, sources, dst, leaves, gathers
-            )
-        except BaseException as error:
-            _refuse(session, arrays, dsts, tag, error)
-            raise
-        number = next(session.numbers)
-        try:
-            event = submit(session, plan, pages, number, tag, timeout, borrowed, fenced)
-        except (ValueError, RuntimeError, MemoryError) as error:
-            _refuse(session, arrays, dsts, tag, error)
-            raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
-        return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("transfer")
+    tag = "" if tag is None else _settings.parse_tag(tag)
+    session = _session.job()
+    try:
+        timeout = _settings.timeout_or_default(timeout)
+        src, sources = _trees.flatten(arrays, "arrays")
+        dst, leaves = _trees.flatten(dsts, "dsts")
+        gathers = src_index is not None
+        plan = plan_call(
+            src.side,
+            dst.side,
+            session.here,
+            axis if type(axis) is int else parse_axis(axis),
+            gathers or dst_index is not None,
+            gathers,
+            accumulate is not False and parse_accumulate(accumulate),
+        )
+        pages = plan.plain_pages or plan.axis.select(
+            src_index, dst_index, plan.accumulate, plan.selectors
+        )
+        _session.reap_all()
+        if session.native.troubled and (failure := session.native.check(plan.channels, tag)):
+            raise session.report(failure, dsts)
+        borrowed, fenced = _take_memory(session, plan, pages, src, sources, dst, leaves, gathers)
+    except BaseException as error:
+        _refuse(session, arrays, dsts, tag, error)
+        raise
+    number = next(session.numbers)
+    try:
+        event = submit(session, plan, pages, number, tag, timeout, borrowed, fenced)
+    except (ValueError, RuntimeError, MemoryError) as error:
+        _refuse(session, arrays, dsts, tag, error)
+        raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
+    return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
 
 
-_NO_SPAN = contextlib.nullcontext()
+def _start_in_span(*args: Any) -> Transfer:
+    with TraceAnnotation("jax_xhost.start_transfer", tag=str(args[6])):
+        return _start(*args)
 
 
 def _refuse(session: Session, arrays: Any, dsts: Any, tag: str, error: BaseException) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,6 +53,11 @@ class Tree:
     def all_remote_arrays(self) -> bool:
         """As the destinations of a process that only sends may be: there is nothing to do."""
         return not self.side.held and set(self.kinds) <= {ARRAY}
+
+    @functools.cached_property
+    def only_handles(self) -> bool:
+        """Whether the leaves are all specs, or all plain arrays of other processes."""
+        return set(self.kinds) == {SPEC} or (self.all_remote_arrays and not self.key_dtypes)
 
     def plain(self, leaves: Sequence[Any], index: int) -> Any:
         """The plain array behind a leaf, or None for a spec."""
@@ -112,13 +118,15 @@ def _signatures(leaves: list[Any]) -> list[Any]:
 
 @dataclasses.dataclass(slots=True)
 class _Seen:
-    signatures: list[Any]
     tree: Tree
+    signatures: list[Any]
+    handles: list[Any] | None = None  # The leaves themselves, if they keep no memory alive.
 
 
 # Hashing a sharding runs Python, but comparing it with itself is free. So the key has only the
-# two ends of the signatures, and all of them are compared with those that were last seen.
+# first and the last leaf, and all are compared with those that were last seen.
 _seen: dict[tuple[Any, ...], list[_Seen]] = {}
+_lone_arrays: dict[tuple[str, Any], Tree] = {}
 _described = itertools.count(1)
 _flatten = jax.tree_util.default_registry.flatten
 
@@ -126,27 +134,41 @@ _flatten = jax.tree_util.default_registry.flatten
 def flatten(tree: Any, role: str) -> tuple[Tree, list[Any]]:
     """The tree's description, and its leaves in the order of their paths."""
     if type(tree) is _compat.ARRAY_TYPE and not _compat.is_deleted(tree):
-        leaves, signatures = [tree], []
-        key: tuple[Any, ...] = (role, _compat.array_signature(tree))
-    else:
-        leaves, structure = _flatten(tree)
-        signatures = _signatures(leaves)
-        key = (role, structure, *signatures[:2], *signatures[-3:-1])
+        key = (role, _compat.array_signature(tree))
+        return _lone_arrays.get(key) or _lone_arrays.setdefault(key, _learn(tree, role)), [tree]
+    leaves, structure = _flatten(tree)
+    known = _recall(tree, role, leaves, structure)
+    return known, leaves if known.order is None else list(map(leaves.__getitem__, known.order))
+
+
+def _recall(tree: Any, role: str, leaves: list[Any], structure: Any) -> Tree:
+    key = (role, structure, *map(signature, leaves[:: len(leaves) - 1 or 1]))
     try:
         candidates = _seen.get(key, ())
     except (TypeError, ValueError):  # A container's metadata cannot be compared.
-        key, candidates = (), ()
+        return _describe(tree, role)
+    for seen in candidates:
+        same = seen.handles is not None and all(map(operator.is_, leaves, seen.handles))
+        if same and not (seen.tree.all_remote_arrays and any(map(_compat.is_deleted, leaves))):
+            return seen.tree
+    signatures = _signatures(leaves)
     for seen in candidates:
         if seen.signatures == signatures:
-            seen.signatures, known = signatures, seen.tree
             break
     else:
-        known = _describe(tree, role)
-        if next(_described) % _MAX_CACHED == 0:
-            _seen.clear()
-        if key:
-            _seen.setdefault(key, []).append(_Seen(signatures, known))
-    return known, leaves if known.order is None else list(map(leaves.__getitem__, known.order))
+        seen = _Seen(_learn(tree, role), signatures)
+        _seen.setdefault(key, []).append(seen)
+    seen.signatures = signatures
+    seen.handles = leaves.copy() if seen.tree.only_handles else None
+    return seen.tree
+
+
+def _learn(tree: Any, role: str) -> Tree:
+    known = _describe(tree, role)
+    if next(_described) % _MAX_CACHED == 0:
+        _seen.clear()
+        _lone_arrays.clear()
+    return known
 
 
 def _names_devices(sharding: Any) -> bool:
