@@ -83,8 +83,9 @@ def test_the_pipeline_crosses_a_limited_link(tmp_path):
     assert "namespaces at 100 Mbit/s" in result["title"] and result["transport"] == "tcp"
     # No load on the machine can make the link faster than its limit.
     assert rows["transfer"]["step"] > 0.8 * 256 * KIB * 8 / 100e6
-    assert [rows[name]["wrong"] for name in ("slots", "plain", "device_put")] == [0, 0, 0]
-    assert len(result["ratios"]) == 3
+    loops = ("slots", "slots_ahead", "plain", "device_put")
+    assert [rows[name]["wrong"] for name in loops] == [0] * 4
+    assert len(result["ratios"]) == 4
 
 
 def test_under_another_launcher():

@@ -43,6 +43,7 @@ class _Stage:
         noise = np.random.default_rng(0).normal(size=(_MATRIX, _MATRIX)) * 2 / _MATRIX**0.5
         self._matrix = jax.device_put(noise.astype(np.float32), self._here)
         [self._theirs] = _data.elsewhere(self._case.shapes, self._there)
+        [self._slot] = jax_xhost.recycle(_data.destinations(self._case))
         self.repeats = 1
 
     def run(self, step: Callable[[], None], steps: int) -> float:
@@ -77,6 +78,14 @@ class _Stage:
         self._exchange(slot)
         self._output = output
 
+    def slots_ahead(self) -> None:
+        """With a third buffer, the receive need not wait for this stage's last computation."""
+        receiving = jax_xhost.start_transfer(self._theirs, self._slot)
+        self._slot = jax_xhost.recycle(self._spare)
+        output = self._dispatch()
+        jax_xhost.start_transfer(self._output, self._theirs)
+        self._input, self._spare, self._output = receiving.result(), self._input, output
+
     def plain(self) -> None:
         output = self._dispatch()
         self._exchange(self._spare)
@@ -108,7 +117,7 @@ def measure(context: Context, network: str) -> Result:
     options = context.options
     nbytes = min(_ACTIVATION_BYTES, options.large)
     stage = _Stage(context, nbytes)
-    loops = ["slots", "plain", *(["device_put"] if "device_put" in options.methods else [])]
+    loops = ["slots", "slots_ahead", "plain", *({"device_put"} & set(options.methods))]
     times: dict[str, list[float]] = {name: [] for name in ("compute", "transfer", *loops)}
     for name in times:
         stage.run(getattr(stage, name), 2)
