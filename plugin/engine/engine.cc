@@ -10,6 +10,11 @@ constexpr Duration kEagerTime = 300us;
 // In a running exchange the peer's offer is often just behind a send. Looking out for it this long
 // is cheaper than leaving the bytes until the caller is next here, or to the engine's thread.
 constexpr Duration kOfferGrace = 50us;
+// A caller spends several times this on each piece, and so does its peer. So after a call with
+// many, both the offer and the caller take longer to come, and it pays to be more patient with
+// them.
+constexpr Duration kPatiencePerPiece = 2us;
+constexpr Duration kMostPatience = 600us;
 // For a send this large, waking the engine's thread to watch for the offer costs less than the
 // lease would.
 constexpr uint64_t kHandOverBytes = 2 << 20;
@@ -49,13 +54,16 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   ledger_.Open(call, now);
   next_deadline_ = std::min(next_deadline_, now + call->timeout);
   bool sends = false;
+  int64_t pieces = 0;
   auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
   bool holds = !call->cuda && std::ranges::count_if(call->messages, receives) > 1;
   for (Message& message : call->messages) {
     message.held = holds && receives(message) && message.job->payload.size();
     if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);
     sends |= message.direction() != Direction::kReceive;
+    pieces += std::ssize(message.job->payload.pieces());
   }
+  patience_ = call->cuda ? 0s : std::min(pieces * kPatiencePerPiece, kMostPatience);
   Settle();
   if (!call->cuda) TakeSnapshots(*call);
   auto written = [&] {
@@ -64,8 +72,9 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
              (m.state == Message::kMoving && m.job->moved == m.job->payload.size());
     });
   };
-  Time grace = now < last_progress_ + kEagerTime ? now + kOfferGrace : now;
-  while (sends && !written() && last_progress_ < now + kEagerTime) {
+  Duration eager = kEagerTime + 4 * patience_;
+  Time grace = now < last_progress_ + eager ? now + kOfferGrace + patience_ : now;
+  while (sends && !written() && last_progress_ < now + eager) {
     bool progress = Poll();
     if (!Spin(progress, Clock::now(), grace)) break;
   }

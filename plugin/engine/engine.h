@@ -128,6 +128,7 @@ class Engine final : Connector::Events, TransportEvents {
   Time next_deadline_ = Time::max();
   Time next_socket_look_{};
   Time last_progress_{};
+  Duration patience_{};  // Lengthens the looks and the lease after a call with many pieces.
   Crowding crowding_;
 
   // The engine's thread keeps out of the way while a caller drives, and until the lease ends.

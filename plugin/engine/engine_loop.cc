@@ -79,7 +79,7 @@ Duration Engine::SpinTime(Duration usual) const {
 Engine::Driving::~Driving() {
   bool hand_over = resigned_ || engine_.sleepers_ || engine_.HasWorkNow();
   Time now = Clock::now();
-  engine_.lease_ = hand_over ? Time{} : now + kLease;
+  engine_.lease_ = hand_over ? Time{} : now + kLease + 7 * engine_.patience_;
   engine_.notices_.AnnounceOverdue(now);
   --engine_.drivers_;
   ++engine_.turns_;
