@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "base/clock.h"
 
@@ -20,6 +21,7 @@ class Crowding {
       ++quick_yields_;
       return;
     }
+    if (before < std::exchange(last_loss_, after)) return;  // Two threads saw one stall.
     // A rare loss is a daemon or the hypervisor, and sleeping would not have avoided it.
     pause_ = quick_yields_ >= kRare ? 0s : std::clamp(2 * pause_, kShortestPause, kLongestPause);
     until_ = after + pause_;
@@ -35,6 +37,7 @@ class Crowding {
 
   uint64_t quick_yields_ = kRare;
   Duration pause_{};
+  Time last_loss_{};
   Time until_{};
 };
 

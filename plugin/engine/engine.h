@@ -128,6 +128,7 @@ class Engine final : Connector::Events, TransportEvents {
   Time next_deadline_ = Time::max();
   Time next_socket_look_{};
   Time last_progress_{};
+  uint64_t polls_ = 0;
   Duration patience_{};  // Lengthens the looks and the lease after a call with many pieces.
   Crowding crowding_;
 
@@ -145,13 +146,14 @@ class Engine final : Connector::Events, TransportEvents {
 // A caller's turn at driving the I/O. The caller holds the engine's lock.
 class Engine::Driving {
  public:
-  explicit Driving(Engine& engine) : engine_(engine) { ++engine_.drivers_; }
+  explicit Driving(Engine& engine) : engine_(engine), polls_(engine.polls_) { ++engine_.drivers_; }
   ~Driving();
   // The engine's thread should take over at once, as when the caller is about to sleep.
   void Resign() { resigned_ = true; }
 
  private:
   Engine& engine_;
+  const uint64_t polls_;  // When the turn began.
   bool resigned_ = false;
 };
 

@@ -29,6 +29,7 @@ constexpr Duration kSocketInterval = 200us;
 
 bool Engine::Poll(bool look_at_sockets) {
   if (closed_) return false;
+  ++polls_;
   Time now = Clock::now();
   if (look_at_sockets || any_socket_carries_data_ || now >= next_socket_look_) {
     next_socket_look_ = now + kSocketInterval;
@@ -77,15 +78,20 @@ Duration Engine::SpinTime(Duration usual) const {
 }
 
 Engine::Driving::~Driving() {
-  bool hand_over = resigned_ || engine_.sleepers_ || engine_.HasWorkNow();
   Time now = Clock::now();
-  engine_.lease_ = hand_over ? Time{} : now + kLease + 7 * engine_.patience_;
+  // Only polling earns a new lease, or a run of calls that just post receives would stop all I/O.
+  Time before = engine_.lease_;
+  Time lease = engine_.polls_ == polls_ ? before : now + kLease + 7 * engine_.patience_;
+  bool hand_over = lease <= now || resigned_ || engine_.sleepers_ || engine_.HasWorkNow();
+  engine_.lease_ = hand_over ? Time{} : lease;
   engine_.notices_.AnnounceOverdue(now);
   --engine_.drivers_;
   ++engine_.turns_;
   // A sleeping thread knows of neither new deadlines nor new reports.
   engine_.caller_bed_.Wake();
-  if (hand_over || engine_.thread_bed_.asleep || engine_.parked_long_) engine_.Rouse();
+  if (hand_over || lease < before || engine_.thread_bed_.asleep || engine_.parked_long_) {
+    engine_.Rouse();
+  }
 }
 
 void Engine::Rouse() {

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "cluster.h"
 #include "engine/crowding.h"
 #include "transport/tcp.h"
 
@@ -32,6 +33,12 @@ TEST_F(Yields, RareLossesDoNotStopTheSpinning) {
   }
 }
 
+TEST_F(Yields, OneStallThatTwoThreadsSeeCountsOnce) {
+  crowding.Yielded(now, now + 5ms);
+  crowding.Yielded(now + 1us, now + 5ms);
+  EXPECT_FALSE(crowding.crowded(now + 5ms));
+}
+
 TEST_F(Yields, RepeatedLossesStopItForLongerAndLongerUntilTheCoreIsFree) {
   Yield(3ms);
   for (Duration pause : {30ms, 60ms, 120ms, 240ms, 480ms, 500ms, 500ms}) {
@@ -42,6 +49,24 @@ TEST_F(Yields, RepeatedLossesStopItForLongerAndLongerUntilTheCoreIsFree) {
   Yield(1us, 1000);
   Yield(3ms, 2);
   EXPECT_EQ(SitOutThePause(), 30ms);
+}
+
+ON_EVERY_NETWORK(Leases);
+
+TEST_P(Leases, ARunOfCallsThatOnlyPostReceivesHoldsUpNoOtherTransfer) {
+  RoundTrip(0, 1);
+  Bytes sent = Noise(KiB, 1), got(KiB, 0), unused(1, 0);
+  // Many pieces make the longest lease, so that a slow machine cannot let it lapse by chance.
+  std::vector<JaxXhost_Spec> specs(300, Spec(2, 1, {}, Whole(unused)));
+  Event receive = b.Receive(0, got);
+  b.Start(specs);
+  Event send = a.Send(1, sent);
+  int posted = 0;
+  for (; posted < 2000 && send.Pending(); ++posted) b.Start(specs);
+  EXPECT_LT(posted, 2000);
+  EXPECT_TRUE(Ok(receive.Wait()));
+  EXPECT_TRUE(Same(got, sent));
+  b.Close();
 }
 
 class Socket : public testing::Test {
