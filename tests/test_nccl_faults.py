@@ -157,6 +157,22 @@ def test_an_error_does_not_wait_for_another_peers_receive(shared_group, when):
             assert_equal(healthy.result(), values)
 
 
+@pytest.mark.parametrize("name", ["nccl", "link-nccl"])
+def test_a_process_that_only_receives_refuses_a_setting_before_it_consumes(spawn, name):
+    @spawn(name).run
+    def _(me):
+        values = pattern(4)
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        with (
+            mock.patch.dict(os.environ, {"NCCL_COMM_BLOCKING": "1"}),
+            pytest.raises(ValueError, match="NCCL_COMM_BLOCKING"),
+        ):
+            me.transfer(src, dst)
+        result = me.transfer(src, dst)
+        if me.rank == 1:
+            assert_equal(result, values)
+
+
 def test_a_refused_setting_or_a_fault_while_loading_is_not_for_good(spawn):
     settings = {
         "PJRT_GPU_ENABLE_ASYNC_DISPATCH": "1",

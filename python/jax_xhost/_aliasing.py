@@ -57,7 +57,8 @@ def destination_ties(
     return ties
 
 
-def own_ties(dst: Tree, dsts: list[Any], addresses: list[int]) -> Ties:
-    """Of destinations whose sources are not known here."""
-    shared = len(set(addresses)) < len(addresses) or len(set(map(id, dsts))) < len(dsts)
-    return destination_ties(dst, dsts) if shared else ()
+def any_shared(addresses: list[int], dsts: list[Any]) -> bool:
+    """A quick test of whether there can be ties or errors to find."""
+    return len(set(addresses)) < len(addresses) or (
+        len(dsts) > 1 and len(set(map(id, dsts))) < len(dsts)
+    )

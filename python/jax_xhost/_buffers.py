@@ -54,8 +54,7 @@ class Destinations:
         return _fence.wrap(self.tree, self.arrays, self.ties)
 
     def as_they_are(self) -> Any:
-        tree = self.tree
-        return tree.unflatten(self.leaves() if self.ties or tree.key_dtypes else self.arrays)
+        return self.tree.unflatten(self.leaves())
 
     def hand_back(self, event: Event) -> Any:
         """The result, once the event has reached RECEIVED."""
@@ -102,4 +101,5 @@ def claim(tree: Tree, leaves: list[Any]) -> tuple[Ties, list[int]]:
     """Checks destinations whose sources are not known here. Returns their ties and addresses."""
     addresses = _compat.addresses(tree.held_shards(leaves))
     check_not_lent(tree, leaves, addresses)
-    return _aliasing.own_ties(tree, leaves, addresses), addresses
+    shared = _aliasing.any_shared(addresses, leaves)
+    return _aliasing.destination_ties(tree, leaves) if shared else (), addresses

@@ -1,6 +1,7 @@
 """Transfers inside one job."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jax.profiler import TraceAnnotation
@@ -21,6 +22,7 @@ from jax_xhost._agreement import differing_axis
 from jax_xhost._aliasing import Ties
 from jax_xhost._buffers import Destinations, Sources
 from jax_xhost._errors import reason_of
+from jax_xhost._flatten import flatten
 from jax_xhost._pages import Index, Pages, parse_axis
 from jax_xhost._plan import Plan, channels_of, plan_call
 from jax_xhost._session import Session
@@ -43,7 +45,7 @@ def transfer(
 
     This is `start_transfer(...).result()`. Each process with a shard of either side calls it.
     """
-    start = _start_in_span if TraceAnnotation.is_enabled() else _start
+    start = _in_span(tag) if TraceAnnotation.is_enabled() else _start
     return start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 1).result()
 
 
@@ -71,7 +73,7 @@ def start_transfer(
         tag: Calls between two processes match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
     """
-    start = _start_in_span if TraceAnnotation.is_enabled() else _start
+    start = _in_span(tag) if TraceAnnotation.is_enabled() else _start
     return start(arrays, dsts, src_index, dst_index, axis, accumulate, tag, timeout, 0)
 
 
@@ -98,8 +100,8 @@ def _start(
     session = _session.job()
     try:
         timeout = _settings.timeout_or_default(timeout)
-        src, sources = _trees.flatten(arrays, "arrays")
-        dst, leaves = _trees.flatten(dsts, "dsts")
+        src, sources = flatten(arrays, "arrays")
+        dst, leaves = flatten(dsts, "dsts")
         gathers = src_index is not None
         plan = plan_call(
             src.side,
@@ -129,9 +131,12 @@ def _start(
     return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
 
 
-def _start_in_span(*args: Any) -> Transfer:
-    with TraceAnnotation("jax_xhost.start_transfer", tag=str(args[6])):
-        return _start(*args)
+def _in_span(tag: Any) -> Callable[..., Transfer]:
+    def start(*args: Any) -> Transfer:
+        with TraceAnnotation("jax_xhost.start_transfer", tag=str(tag)):
+            return _start(*args)
+
+    return start
 
 
 def _refuse(session: Session, arrays: Any, dsts: Any, tag: str, error: BaseException) -> None:
@@ -159,16 +164,14 @@ def _take_memory(
     written = _compat.addresses(dst.held_shards(leaves)) if dst.side.held else []
     src_ties: Ties = ()
     dst_ties: Ties = ()
-    if len({*read, *written}) < len(read) + len(written) or (
-        len(leaves) > 1 and len(set(map(id, leaves))) < len(leaves)
-    ):
+    if _aliasing.any_shared(read + written, leaves):
         src_ties = _aliasing.source_ties(src, sources)
         dst_ties = _aliasing.destination_ties(dst, leaves, src, sources)
     if not plan.cuda:
         borrowed = _buffers.borrow_on_host(src, held, read, src_ties, gathers) if held else None
         return borrowed, Destinations(dst, leaves, dst_ties, written, wait=True)
 
-    _cuda.prepare()
+    _cuda.prepare(session.native, session.here.rank)
     _buffers.check_not_lent(dst, leaves, written)
     borrowed = _cuda.borrow(
         session.native, session.here.rank, src, _cuda.shards_of(src, sources), src_ties, plan, pages
@@ -230,13 +233,13 @@ def warm_up(arrays: Any, dsts: Any) -> None:
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("warm_up")
     session = _session.job()
-    src, sources = _trees.flatten(arrays, "arrays")
-    dst, leaves = _trees.flatten(dsts, "dsts")
+    src, sources = flatten(arrays, "arrays")
+    dst, leaves = flatten(dsts, "dsts")
     axis = differing_axis(src.side, dst.side)
     plan = plan_call(src.side, dst.side, session.here, axis or 0, axis is not None, False, False)
     ties = _aliasing.destination_ties(dst, leaves, src, sources)
     if plan.cuda:
-        _cuda.prepare()
+        _cuda.prepare(session.native, session.here.rank)
         _cuda.load_allocators(dst, leaves)
     event = session.native.connect(plan.program, _settings.current().timeout)
     _fence.fence_for(dst, leaves, ties).compile(leaves)

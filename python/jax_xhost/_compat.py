@@ -39,6 +39,11 @@ def local_devices(sharding: Sharding) -> Sequence[Any]:
     return sharding._addressable_device_assignment  # type: ignore[no-any-return,unused-ignore]
 
 
+def follows_current_mesh(spec: Any) -> bool:
+    """Whether a ShapeDtypeStruct was given a PartitionSpec, which `set_mesh` completes."""
+    return isinstance(spec._sharding, jax.sharding.PartitionSpec)
+
+
 def all_shards(arrays: Iterable[Any]) -> list[Any]:
     return list(itertools.chain.from_iterable(map(shards, arrays)))
 
@@ -104,8 +109,7 @@ def register_ffi(name: str, capsule: object) -> None:
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
 
 
-def context_is_plain(wide: bool) -> bool:
-    """Whether `plain_context` has nothing to change."""
+def _context_is_plain(wide: bool) -> bool:
     return not (
         config.disable_jit.value
         or config.debug_nans.value
@@ -121,7 +125,15 @@ def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]
 
     With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
     """
-    return contextlib.nullcontext() if context_is_plain(wide) else _override(wide)
+    return contextlib.nullcontext() if _context_is_plain(wide) else _override(wide)
+
+
+def call_plainly(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
+    """Calls it in a `plain_context`, without the cost of entering one that changes nothing."""
+    if _context_is_plain(wide):
+        return program(*args)
+    with _override(wide):
+        return program(*args)
 
 
 @contextlib.contextmanager

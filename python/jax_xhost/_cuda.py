@@ -34,14 +34,22 @@ _NOWHERE = 1  # The address of a piece that is never touched.
 ShardOf = Callable[[int, int], tuple[Any, Callable[[Ints], Ints] | None]]
 
 
-@functools.cache
-def prepare() -> None:
+_prepared = False
+
+
+def prepare(session: _native.Session, rank: int) -> None:
+    """Loads CUDA and NCCL. Call it before consuming anything, as it refuses some settings."""
+    global _prepared
+    if _prepared:
+        return
     if os.environ.get("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "").strip().lower() in ("1", "true"):
         raise ValueError(
             "PJRT_GPU_ENABLE_ASYNC_DISPATCH is set, so XLA's collectives and our transfers could "
             "be launched in different orders on different processes, and deadlock; unset it"
         )
+    session.idle_stream(rank << _abi.PROCESS_SHIFT)
     _compat.register_ffi(HAND_BACK_TARGET, _native.hand_back_handler())
+    _prepared = True
 
 
 @functools.partial(jax.jit, donate_argnums=0)

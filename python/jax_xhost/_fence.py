@@ -51,19 +51,16 @@ def allocate(spec: Any, leaf: Leaf) -> Any:
         return jax.make_array_from_single_device_arrays(
             spec.shape, spec.sharding, [], dtype=spec.dtype
         )
-    return _run(_allocator(leaf.shape, spec.dtype, placement(spec.sharding, leaf)), leaf.bits >= 64)
+    return _compat.call_plainly(
+        _allocator(leaf.shape, spec.dtype, placement(spec.sharding, leaf)), leaf.bits >= 64
+    )
 
 
 def allocate_like(shard: Any, size: int) -> Any:
     """A flat array of the shard's dtype, on its device."""
-    return _run(_allocator((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8)
-
-
-def _run(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
-    if _compat.context_is_plain(wide):
-        return program(*args)
-    with _compat.plain_context(wide):
-        return program(*args)
+    return _compat.call_plainly(
+        _allocator((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8
+    )
 
 
 class Fence:
@@ -98,11 +95,11 @@ class Fence:
         """
         tree = self._tree
         if self._one_program:
-            arrays = _run(self._one_program, tree.side.wide, leaves)
+            arrays = _compat.call_plainly(self._one_program, tree.side.wide, leaves)
         else:
             arrays = self._apply(leaves)
         held = arrays if tree.all_held_arrays else list(map(arrays.__getitem__, tree.side.held))
-        after = _compat.addresses(held if tree.side.unsharded else _compat.all_shards(held))
+        after = _compat.addresses(tree.shards_of(held))
         if after != before:
             self._count_moves(leaves, arrays, before)
         return arrays, after
@@ -123,7 +120,9 @@ class Fence:
             if tree.side.leaves[i].devices:
                 arrays[i] = _compat.key_data(arrays[i])
         for program, members in self._batches:
-            fenced = _run(program, tree.side.wide, list(map(arrays.__getitem__, members)))
+            fenced = _compat.call_plainly(
+                program, tree.side.wide, list(map(arrays.__getitem__, members))
+            )
             for i, array in zip(members, fenced, strict=False):
                 arrays[i] = array
         for i in self._others:

@@ -21,6 +21,7 @@ from jax_xhost import (
 from jax_xhost._buffers import Destinations, Sources
 from jax_xhost._calls import follow, parse_accumulate, submit
 from jax_xhost._errors import reason_of
+from jax_xhost._flatten import flatten
 from jax_xhost._notes import CALL, REFUSED, Note
 from jax_xhost._pages import Index, Pages, parse_axis, parse_index
 from jax_xhost._pairing import Call, Pairing
@@ -107,7 +108,7 @@ class Link:
         try:
             timeout = _settings.timeout_or_default(timeout)
             axis, accumulate = parse_axis(axis), parse_accumulate(accumulate)
-            tree, leaves = _trees.flatten(given, "arrays" if sends else "dsts")
+            tree, leaves = flatten(given, "arrays" if sends else "dsts")
             if accumulate:
                 check_addable(tree.side)
             if index is not None:
@@ -173,7 +174,7 @@ class Link:
                 gathers = False
             return gathers, sources, None, None
 
-        _cuda.prepare()
+        _cuda.prepare(session.native, session.here.rank)
         sources, shard_of = _staging.hold_on_gpu(session, tree, leaves, ties, index, note.axis)
 
         def finish(plan: Plan, pages: Pages) -> None:
@@ -188,7 +189,7 @@ class Link:
         ties, addresses = _buffers.claim(tree, leaves)
         if tree.side.platform != "cuda":
             return False, None, Destinations(tree, leaves, ties, addresses, wait=True), None
-        _cuda.prepare()
+        _cuda.prepare(session.native, session.here.rank)
         fenced = _cuda.Destinations(tree, leaves, ties, addresses)
         return (
             False,

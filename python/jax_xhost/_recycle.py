@@ -4,11 +4,12 @@ from typing import Any
 
 from jax_xhost import _buffers, _compat, _fence, _session, _trees
 from jax_xhost._aliasing import Ties
+from jax_xhost._flatten import flatten, signature
 from jax_xhost._slot import make_slot
 
 
 def _slots(tree: _trees.Tree, arrays: list[Any], ties: Ties) -> Any:
-    slots = [make_slot(array, (_trees.SLOT, _trees.signature(array))) for array in arrays]
+    slots = [make_slot(array, (_trees.SLOT, signature(array))) for array in arrays]
     for i, first in ties:
         slots[i] = slots[first]
     return tree.unflatten(slots)
@@ -22,7 +23,7 @@ def recycle(arrays: Any) -> Any:
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("recycle")
-    tree, leaves = _trees.flatten(arrays, "recycle's arrays")
+    tree, leaves = flatten(arrays, "recycle's arrays")
     _session.reap_all()  # A source whose send has ended is no longer borrowed.
     fenced = _buffers.Destinations(tree, leaves, *_buffers.claim(tree, leaves))
     return _slots(tree, fenced.leaves(), fenced.ties)
@@ -32,5 +33,5 @@ def reserve(specs: Any) -> Any:
     """Allocates a `Slot` for each `jax.ShapeDtypeStruct`, which must have a sharding."""
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("reserve")
-    tree, leaves = _trees.flatten(specs, "reserve's specs")
+    tree, leaves = flatten(specs, "reserve's specs")
     return _slots(tree, list(map(_fence.allocate, leaves, tree.side.leaves)), ())

@@ -1,9 +1,7 @@
-"""Flattens and checks the pytrees that users pass. What it learns of a tree is cached."""
+"""Checks and describes the pytrees that users pass."""
 
 import dataclasses
 import functools
-import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,9 +26,6 @@ _CURES = {
     SLOT: "a Slot, which cannot be read and needs no recycling; pass it as a destination",
     SPEC: "a ShapeDtypeStruct, which has no memory; use reserve to allocate slots",
 }
-_MAX_CACHED = 512
-_concatenate = itertools.chain.from_iterable
-_ONLY_ARRAYS, _ONLY_SPECS = {_compat.ARRAY_TYPE}, {jax.ShapeDtypeStruct}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,11 +49,6 @@ class Tree:
         """As the destinations of a process that only sends may be: there is nothing to do."""
         return not self.side.held and set(self.kinds) <= {ARRAY}
 
-    @functools.cached_property
-    def only_handles(self) -> bool:
-        """Whether the leaves are all specs, or all plain arrays of other processes."""
-        return set(self.kinds) == {SPEC} or (self.all_remote_arrays and not self.key_dtypes)
-
     def plain(self, leaves: Sequence[Any], index: int) -> Any:
         """The plain array behind a leaf, or None for a spec."""
         if self.kinds[index] is SPEC:
@@ -70,7 +60,10 @@ class Tree:
         """This process's shards, leaf by leaf. A spec has none yet."""
         if not self.all_held_arrays:
             leaves = [self.plain(leaves, i) for i in self.side.held if self.kinds[i] is not SPEC]
-        return leaves if self.side.unsharded else _compat.all_shards(leaves)
+        return self.shards_of(leaves)
+
+    def shards_of(self, held: list[Any]) -> list[Any]:
+        return held if self.side.unsharded else _compat.all_shards(held)
 
     @functools.cached_property
     def _places(self) -> list[int] | None:
@@ -89,86 +82,6 @@ def refuse_tracing(function: str) -> TypeError:
         f"your jitted functions, on their results. For gradients, send the cotangents of jax.vjp "
         f"back."
     )
-
-
-def signature(leaf: Any) -> tuple[Any, ...] | None:
-    """Hashable, and equal for leaves that are alike. None for anything that cannot be used."""
-    kind = type(leaf)
-    if kind is _compat.ARRAY_TYPE:
-        return None if leaf.is_deleted() else _compat.array_signature(leaf)
-    if kind is Slot:
-        return None if leaf._array is None else leaf._signature
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return _compat.spec_signature(leaf)
-    if isinstance(leaf, jax.Array) and not isinstance(leaf, _compat.Tracer):
-        data = signature(_compat.key_data(leaf)) if _placement.is_key_dtype(leaf.dtype) else None
-        return data and (leaf.dtype, *data)
-    return None
-
-
-def _signatures(leaves: list[Any]) -> list[Any]:
-    """Equal for lists of leaves that are alike. Where it can be, it is flat and made in C."""
-    kinds = set(map(type, leaves))
-    if kinds == _ONLY_ARRAYS and not any(map(_compat.is_deleted, leaves)):
-        return list(_concatenate(map(_compat.array_signature, leaves)))
-    if kinds == _ONLY_SPECS:
-        return list(_concatenate(map(_compat.spec_signature, leaves)))
-    return list(map(signature, leaves))
-
-
-@dataclasses.dataclass(slots=True)
-class _Seen:
-    tree: Tree
-    signatures: list[Any]
-    handles: list[Any] | None = None  # The leaves themselves, if they keep no memory alive.
-
-
-# Hashing a sharding runs Python, but comparing it with itself is free. So the key has only the
-# first and the last leaf, and all are compared with those that were last seen.
-_seen: dict[tuple[Any, ...], list[_Seen]] = {}
-_lone_arrays: dict[tuple[str, Any], Tree] = {}
-_described = itertools.count(1)
-_flatten = jax.tree_util.default_registry.flatten
-
-
-def flatten(tree: Any, role: str) -> tuple[Tree, list[Any]]:
-    """The tree's description, and its leaves in the order of their paths."""
-    if type(tree) is _compat.ARRAY_TYPE and not _compat.is_deleted(tree):
-        key = (role, _compat.array_signature(tree))
-        return _lone_arrays.get(key) or _lone_arrays.setdefault(key, _learn(tree, role)), [tree]
-    leaves, structure = _flatten(tree)
-    known = _recall(tree, role, leaves, structure)
-    return known, leaves if known.order is None else list(map(leaves.__getitem__, known.order))
-
-
-def _recall(tree: Any, role: str, leaves: list[Any], structure: Any) -> Tree:
-    key = (role, structure, *map(signature, leaves[:: len(leaves) - 1 or 1]))
-    try:
-        candidates = _seen.get(key, ())
-    except (TypeError, ValueError):  # A container's metadata cannot be compared.
-        return _describe(tree, role)
-    for seen in candidates:
-        same = seen.handles is not None and all(map(operator.is_, leaves, seen.handles))
-        if same and not (seen.tree.all_remote_arrays and any(map(_compat.is_deleted, leaves))):
-            return seen.tree
-    signatures = _signatures(leaves)
-    for seen in candidates:
-        if seen.signatures == signatures:
-            break
-    else:
-        seen = _Seen(_learn(tree, role), signatures)
-        _seen.setdefault(key, []).append(seen)
-    seen.signatures = signatures
-    seen.handles = leaves.copy() if seen.tree.only_handles else None
-    return seen.tree
-
-
-def _learn(tree: Any, role: str) -> Tree:
-    known = _describe(tree, role)
-    if next(_described) % _MAX_CACHED == 0:
-        _seen.clear()
-        _lone_arrays.clear()
-    return known
 
 
 def _names_devices(sharding: Any) -> bool:
@@ -214,7 +127,7 @@ def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
     return getattr(layout, "major_to_minor", None)
 
 
-def _describe(tree: Any, role: str) -> Tree:
+def describe(tree: Any, role: str) -> Tree:
     entries, structure = jax.tree.flatten_with_path(tree)
     if len(entries) > _abi.MAX_LEAVES:
         raise ValueError(

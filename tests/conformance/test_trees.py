@@ -65,6 +65,34 @@ def test_a_tree_is_not_taken_for_an_earlier_one_that_differs_in_the_middle(pair,
         assert [leaf.format for leaf in result] == formats
 
 
+@over("shm")
+def test_a_spec_with_a_partition_spec_follows_the_current_mesh(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(8, seed=seed) for seed in range(3)]
+        src, specs = me.array(values, 0), me.spec(values, 1)
+        specs[1] = jax.ShapeDtypeStruct((8,), np.int32, sharding=jax.P("x"))
+        for devices in [(1, 0), (1, 1)], [(1, 1), (1, 0)]:
+            sharding = me.sharding(devices, ["x"])
+            with jax.set_mesh(sharding.mesh):
+                result = me.transfer(src, specs)
+            assert result[1].sharding == sharding
+            if me.rank == 1:
+                assert_equal(result, values)
+
+
+@over("shm")
+def test_a_deleted_handle_is_noticed_among_the_same_handles(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(8, seed=seed) for seed in range(3)]
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        dst = me.transfer(src, dst)
+        (dst if me.rank == 0 else src)[1].delete()
+        with pytest.raises(ValueError, match=r"leaf '1' of \w+ has been deleted"):
+            me.transfer(src, dst)
+
+
 @over(*IN_JOB)
 def test_each_process_may_use_its_own_containers(pair):
     @pair.run
