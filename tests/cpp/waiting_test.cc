@@ -56,7 +56,7 @@ ON_EVERY_NETWORK(Leases);
 TEST_P(Leases, ARunOfCallsThatOnlyPostReceivesHoldsUpNoOtherTransfer) {
   RoundTrip(0, 1);
   Bytes sent = Noise(KiB, 1), got(KiB, 0), unused(1, 0);
-  // Many pieces make the longest lease, so that a slow machine cannot let it lapse by chance.
+  // Many pieces make the longest lease. A stall lets even that lapse, which hides the fault.
   std::vector<JaxXhost_Spec> specs(300, Spec(2, 1, {}, Whole(unused)));
   Event receive = b.Receive(0, got);
   b.Start(specs);
