@@ -11,13 +11,13 @@ constexpr Duration kEagerTime = 300us;
 // is cheaper than leaving the bytes until the caller is next here, or to the engine's thread.
 constexpr Duration kOfferGrace = 50us;
 // A caller spends several times this on each piece, and so does its peer. So after a call with
-// many, both the offer and the caller take longer to come, and it pays to be more patient with
-// them.
+// many, it pays to give both the offer and the caller longer to come.
 constexpr Duration kPatiencePerPiece = 2us;
 constexpr Duration kMostPatience = 600us;
 // For a send this large, waking the engine's thread to watch for the offer costs less than the
 // lease would.
 constexpr uint64_t kHandOverBytes = 2 << 20;
+constexpr size_t kHandOverPieces = 32;
 
 Error Closed() { return Invalid("the session is closed"); }
 
@@ -80,7 +80,8 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   }
   auto large_and_unmatched = [](const Message& m) {
     return m.direction() == Direction::kSend && m.state == Message::kPosted &&
-           m.job->payload.size() >= kHandOverBytes;
+           (m.job->payload.size() >= kHandOverBytes ||
+            m.job->payload.pieces().size() >= kHandOverPieces);
   };
   if (!call->cuda && std::ranges::any_of(call->messages, large_and_unmatched)) driving.Resign();
   Flush();

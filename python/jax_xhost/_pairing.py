@@ -39,7 +39,8 @@ class Call:
         self.settled = threading.Event()
 
     def wait(self, stage: int, seconds: float, /) -> bool | Failure:
-        if seconds and self.pairing and self.pairing.waiting_calls:
+        # A process with no bytes to move would spin on a core that one with bytes may need.
+        if seconds and self.size and self.pairing and self.pairing.waiting_calls:
             self.pairing.hurry(lambda: self.wait(stage, 0) is not False)
         if not self.settled.is_set():
             if stage == _abi.ENQUEUED:
