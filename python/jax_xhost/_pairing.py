@@ -85,6 +85,7 @@ class Pairing:
         self._channels: dict[tuple[bool, str], _Channel] = {}
         self.waiting_calls = 0
         self._failed: collections.deque[dict[str, Any]] = collections.deque(maxlen=64)
+        self._latest: _native.Event | None = None  # Of the call that was launched last.
         self._unpaired = 0
         self._lost: dict[int, Failure] = {}
         self._next_deadline = math.inf
@@ -133,11 +134,13 @@ class Pairing:
         self._session.take_notices()
 
     def hurry(self, done: Callable[[], bool]) -> None:
-        """Fetches notes on the calling thread, briefly, as long as any call needs them."""
-        until = time.monotonic() + _HURRY_SECONDS
+        """Drives the I/O while calls need notes: briefly, or as long as the latest one moves."""
+        until, seen = time.monotonic() + _HURRY_SECONDS, None
         while self.waiting_calls and not done() and time.monotonic() < until:
             if self._session.native.await_notice(_HURRY_SECONDS / 10, True):
                 self._session.take_notices()
+            elif self._latest and seen != (seen := self._latest.progress()):
+                until = time.monotonic() + _HURRY_SECONDS
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None:
         with self._lock:
@@ -296,7 +299,7 @@ class Pairing:
         try:
             if any(note != notes[0] for note in notes):
                 raise ValueError("the other job's processes passed different leaves or options")
-            call.event = call.launch(notes[0])
+            self._latest = call.event = call.launch(notes[0])
             return None
         except (ValueError, TypeError) as error:
             code, why = (
