@@ -41,7 +41,8 @@ class Call:
     def wait(self, stage: int, seconds: float, /) -> bool | Failure:
         # A process with no bytes to move would spin on a core that one with bytes may need.
         if seconds and self.size and self.pairing and self.pairing.waiting_calls:
-            self.pairing.hurry(lambda: self.wait(stage, 0) is not False)
+            end = time.monotonic() + seconds
+            self.pairing.hurry(lambda: self.wait(stage, 0) is not False or time.monotonic() >= end)
         if not self.settled.is_set():
             if stage == _abi.ENQUEUED:
                 while seconds and not self.admitted and not self.settled.wait(0.01):
