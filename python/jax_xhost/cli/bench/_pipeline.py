@@ -117,7 +117,9 @@ def measure(context: Context, network: str) -> Result:
     options = context.options
     nbytes = min(_ACTIVATION_BYTES, options.large)
     stage = _Stage(context, nbytes)
-    loops = ["slots", "slots_ahead", "plain", *({"device_put"} & set(options.methods))]
+    loops = ["slots", "slots_ahead", "plain"]
+    if "device_put" in options.methods:
+        loops.append("device_put")
     times: dict[str, list[float]] = {name: [] for name in ("compute", "transfer", *loops)}
     for name in times:
         stage.run(getattr(stage, name), 2)
