@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 
 from harness import IN_JOB, over, pointers
 from harness.arrays import place
@@ -45,7 +46,13 @@ def partition(me, state, rank, matrix_spec):
 @over(*IN_JOB, "link")
 def test_a_model_with_tied_weights_and_rng_state_gives_the_same_outputs(pair):
     def body(me):
-        from flax import nnx
+        # Flax uses JAX's internals, so a new JAX may have no Flax yet. CI's oldest JAX has one.
+        try:
+            from flax import nnx
+        except ImportError as error:
+            if not (error.name or "").startswith("jax.") or jax.__version_info__ < (0, 12):
+                raise
+            pytest.skip(f"this Flax does not work with jax {jax.__version__}: {error.msg[:80]}")
 
         def outputs(state):
             # On one device, so that no collective is needed and sums run in one order.
