@@ -15,6 +15,7 @@
 #include <span>
 
 #include "bindings/program.h"
+#include "bindings/routine.h"
 
 namespace xhost::bindings {
 namespace {
@@ -176,8 +177,7 @@ struct Session {
 
   Event Submit(const Program& program, uint64_t user_id, std::string_view tag, double timeout,
                const std::vector<uintptr_t>& sources, const std::vector<uintptr_t>& destinations,
-               const std::vector<Selection>& selections,
-               std::tuple<uint64_t, uint64_t, uint64_t> pages, const Ties& src_pairs,
+               const std::vector<Selection>& selections, Claims pages, const Ties& src_pairs,
                const Ties& dst_pairs,
                const std::vector<std::tuple<int32_t, int64_t, uintptr_t>>& streams) {
     auto src_ties = Convert<JaxXhost_Tie>(src_pairs), dst_ties = Convert<JaxXhost_Tie>(dst_pairs);
@@ -201,6 +201,11 @@ struct Session {
     args.num_dst_ties = dst_ties.size();
     args.user_id = user_id;
     return Start(args);
+  }
+
+  Event Repeat(const Taken& taken, uint64_t user_id, std::string_view tag, double timeout) {
+    return Submit(nb::cast<const Program&>(taken.routine->program), user_id, tag, timeout,
+                  taken.sources, taken.destinations, {}, taken.routine->claims, {}, {}, {});
   }
 
   Event Connect(const Program& program, double timeout) {
@@ -227,16 +232,26 @@ struct Session {
     return TakeError(api.Session_Check(handle, channels.data(), channels.size(), BytesOf(tag)));
   }
 
-  nb::list Collect() {
-    nb::list list;
+  // Does for those that have ended well what Transfer._refresh would, and returns the others.
+  nb::list Collect(nb::dict pending) {
+    nb::list failed;
     JaxXhost_Report reports[64];
     for (size_t count = std::size(reports); count == std::size(reports);) {
       count = api.Session_Collect(handle, reports, std::size(reports), &troubled);
       for (const JaxXhost_Report& report : std::span(reports, count)) {
-        list.append(report.user_id);
+        nb::int_ number(report.user_id);
+        nb::object transfer = nb::borrow(PyDict_GetItem(pending.ptr(), number.ptr()));
+        if (!transfer) continue;
+        if (report.failed) {
+          failed.append(transfer);
+          continue;
+        }
+        transfer.attr("_sources") = nb::none();
+        // That may have let in a thread that has removed it.
+        if (PyDict_DelItem(pending.ptr(), number.ptr()) != 0) PyErr_Clear();
       }
     }
-    return list;
+    return failed;
   }
 
   nb::tuple NextNotice() {
@@ -307,6 +322,7 @@ void BindSession(nb::module_& m) {
            "name"_a, "rank"_a, "peer_names"_a, "store"_a.none(), "cuda_ordinals"_a, "transport"_a,
            "interface"_a.none(), "route_to"_a.none(), "stripes"_a)
       .def("submit", &Session::Submit)
+      .def("repeat", &Session::Repeat)
       .def("connect", &Session::Connect)
       .def("refuse", &Session::Refuse)
       .def("check", &Session::Check)
@@ -349,6 +365,7 @@ void BindSession(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Cached plans live as long as the process.
   BindPrograms(m);
+  BindRoutines(m);
   BindEvent(m);
   BindSession(m);
   m.attr("PROTOCOL_VERSION") = api.protocol_version;

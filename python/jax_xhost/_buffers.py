@@ -20,6 +20,15 @@ class Event(Protocol):
     def expect_hand_back(self, addresses: Sequence[int], /) -> None: ...
 
 
+class Consumed(Protocol):
+    """`Destinations`, or what the bindings make in their place for a routine."""
+
+    @property
+    def tree(self) -> Tree: ...
+    def as_they_are(self) -> Any: ...
+    def hand_back(self, event: Event, /) -> Any: ...
+
+
 class Sources:
     """While it lives, the bytes at `addresses` stay as they are."""
 

@@ -20,8 +20,8 @@ from jax_xhost import (
 )
 from jax_xhost._agreement import differing_axis
 from jax_xhost._aliasing import Ties
-from jax_xhost._buffers import Destinations, Sources
-from jax_xhost._errors import reason_of
+from jax_xhost._buffers import Consumed, Destinations, Sources
+from jax_xhost._errors import TransferError, reason_of
 from jax_xhost._flatten import flatten
 from jax_xhost._pages import Index, Pages, parse_axis
 from jax_xhost._plan import Plan, channels_of, plan_call
@@ -94,9 +94,14 @@ def _start(
     timeout: Any,
     waiters: int,
 ) -> Transfer:
+    tag = "" if tag is None else _settings.parse_tag(tag)
+    session = _session.running
+    plain = src_index is None and dst_index is None and accumulate is False and type(axis) is int
+    plain = plain and axis == 0
+    if plain and session and (repeated := _repeat(session, arrays, dsts, tag, timeout)):
+        return follow(repeated, waiters)
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("transfer")
-    tag = "" if tag is None else _settings.parse_tag(tag)
     session = _session.job()
     try:
         timeout = _settings.timeout_or_default(timeout)
@@ -118,7 +123,9 @@ def _start(
         _session.reap_all()
         if session.native.troubled and (failure := session.native.check(plan.channels, tag)):
             raise session.report(failure, dsts)
-        borrowed, fenced = _take_memory(session, plan, pages, src, sources, dst, leaves, gathers)
+        borrowed, fenced = _take_memory(
+            session, plan, pages, src, sources, dst, leaves, gathers, plain
+        )
     except BaseException as error:
         _refuse(session, arrays, dsts, tag, error)
         raise
@@ -127,8 +134,34 @@ def _start(
         event = submit(session, plan, pages, number, tag, timeout, borrowed, fenced)
     except (ValueError, RuntimeError, MemoryError) as error:
         _refuse(session, arrays, dsts, tag, error)
-        raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
+        raise _not_submitted(session, error, fenced) from error
     return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
+
+
+def _repeat(session: Session, arrays: Any, dsts: Any, tag: str, timeout: Any) -> Transfer | None:
+    """Starts a call that is one of the session's routines. Otherwise it changes nothing."""
+    native = session.native
+    try:
+        timeout = _settings.timeout_or_default(timeout)
+        _session.reap_all()
+        taken = None if native.troubled else session.routines.take(arrays, dsts)
+    except BaseException as error:
+        _refuse(session, arrays, dsts, tag, error)
+        raise
+    if taken is None:
+        return None
+    loans, fenced = taken
+    number = next(session.numbers)
+    try:
+        event = native.repeat(fenced, number, tag, timeout)
+    except (ValueError, RuntimeError, MemoryError) as error:
+        _refuse(session, arrays, dsts, tag, error)
+        raise _not_submitted(session, error, fenced) from error
+    return Transfer(session, number, tag, event, loans, fenced)
+
+
+def _not_submitted(session: Session, error: Exception, fenced: Consumed) -> TransferError:
+    return session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are())
 
 
 def _in_span(tag: Any) -> Callable[..., Transfer]:
@@ -157,6 +190,7 @@ def _take_memory(
     dst: Tree,
     leaves: list[Any],
     gathers: bool,
+    plain: bool,
 ) -> tuple[Sources | None, Destinations]:
     """Sources come first: their computation may have failed, and then nothing is to be consumed."""
     held = src.held_shards(sources) if src.side.held else []
@@ -167,6 +201,8 @@ def _take_memory(
     if _aliasing.any_shared(read + written, leaves):
         src_ties = _aliasing.source_ties(src, sources)
         dst_ties = _aliasing.destination_ties(dst, leaves, src, sources)
+    elif plain:
+        session.routines.learn(plan, src, sources, dst, leaves)
     if not plan.cuda:
         borrowed = _buffers.borrow_on_host(src, held, read, src_ties, gathers) if held else None
         return borrowed, Destinations(dst, leaves, dst_ties, written, wait=True)
@@ -180,7 +216,7 @@ def _take_memory(
     try:
         fenced.expose(session.native, session.here.rank, plan, pages)
     except (ValueError, RuntimeError) as error:
-        raise session.report((_abi.SYSTEM, str(error), -1, 0), fenced.as_they_are()) from error
+        raise _not_submitted(session, error, fenced) from error
     return borrowed, fenced
 
 

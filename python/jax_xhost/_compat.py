@@ -28,8 +28,10 @@ spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll")
 
 # Unbound, so that `map` runs over thousands of leaves without entering the interpreter.
 is_deleted: Callable[[Any], bool] = ArrayImpl.is_deleted
-_address: Callable[[Any], int] = ArrayImpl.unsafe_buffer_pointer
-_second_handle = operator.methodcaller("_fully_replicated_shard")
+address: Callable[[Any], int] = ArrayImpl.unsafe_buffer_pointer
+block_until_ready: Callable[[Any], Any] = ArrayImpl.block_until_ready
+second_handle: Callable[[Any], Any] = operator.attrgetter("_fully_replicated_shard")(ArrayImpl)
+borrow_handle: Callable[[Any], object] = _jax.buffer_to_dlpack_managed_tensor
 
 # Of a plain array: its local shards, in the order of `local_devices`.
 shards: Callable[[Any], list[Any]] = operator.attrgetter("_arrays")
@@ -49,7 +51,7 @@ def all_shards(arrays: Iterable[Any]) -> list[Any]:
 
 
 def addresses(shards: Iterable[Any]) -> list[int]:
-    return list(map(_address, shards))
+    return list(map(address, shards))
 
 
 def memory_of(array: Any) -> list[int]:
@@ -77,7 +79,7 @@ def borrow_on_host(shards: Iterable[Any]) -> list[object]:
     This is `shard.__dlpack__()` without its 3 µs of Python. The capsule must come from the
     replicated shard, a second handle: `delete()` destroys the buffer behind the first.
     """
-    return list(map(_jax.buffer_to_dlpack_managed_tensor, map(_second_handle, shards)))
+    return list(map(borrow_handle, map(second_handle, shards)))
 
 
 def platform_of(device: Any) -> str:
@@ -109,7 +111,21 @@ def register_ffi(name: str, capsule: object) -> None:
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
 
 
-def _context_is_plain(wide: bool) -> bool:
+# While the `value` of each stays the same, so do `not_tracing` and `context_is_plain`.
+CONTEXT: list[Any] = [
+    core.trace_state_strong_ref,
+    core.axis_env_state,
+    config.disable_jit,
+    config.debug_nans,
+    config.debug_infs,
+    config.transfer_guard_host_to_device,
+    config.enable_x64,
+    vars(mesh).get("abstract_mesh_context_manager")
+    or vars(config)["abstract_mesh_context_manager"],
+]
+
+
+def context_is_plain(wide: bool) -> bool:
     return not (
         config.disable_jit.value
         or config.debug_nans.value
@@ -125,12 +141,12 @@ def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]
 
     With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
     """
-    return contextlib.nullcontext() if _context_is_plain(wide) else _override(wide)
+    return contextlib.nullcontext() if context_is_plain(wide) else _override(wide)
 
 
 def call_plainly(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
     """Calls it in a `plain_context`, without the cost of entering one that changes nothing."""
-    if _context_is_plain(wide):
+    if context_is_plain(wide):
         return program(*args)
     with _override(wide):
         return program(*args)

@@ -74,19 +74,19 @@ class Fence:
                 where = placement(tree.plain(leaves, i).sharding, tree.side.leaves[i])
                 groups.setdefault(where, []).append(i)
         self._tree, self._ties = tree, ties
-        self._batches = []
+        self.batches: list[tuple[Any, list[int]]] = []
         for where, members in groups.items():
             # Like with like, so that batches repeat and compile once.
             members.sort(key=lambda i: tree.side.leaves[i].type_text)
             for start in range(0, len(members), BATCH):
-                self._batches.append((_program(where), members[start : start + BATCH]))
+                self.batches.append((_program(where), members[start : start + BATCH]))
         self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
         # The results of one program are ready together.
-        self._awaited = [members[0] for _, members in self._batches]
+        self._awaited = [members[0] for _, members in self.batches]
         self._awaited += [i for i in self._others if tree.side.leaves[i].devices]
         self._one_program = None
-        if tree.all_held_arrays and [m for _, m in self._batches] == [tree.side.held]:
-            self._one_program = self._batches[0][0]
+        if tree.all_held_arrays and [m for _, m in self.batches] == [tree.side.held]:
+            self._one_program = self.batches[0][0]
 
     def consume(self, leaves: list[Any], before: list[int]) -> tuple[list[Any], list[int]]:
         """Fences the leaves, whose memory was at `before`.
@@ -101,7 +101,7 @@ class Fence:
         held = arrays if tree.all_held_arrays else list(map(arrays.__getitem__, tree.side.held))
         after = _compat.addresses(tree.shards_of(held))
         if after != before:
-            self._count_moves(leaves, arrays, before)
+            self.count_moves(leaves, arrays, before)
         return arrays, after
 
     def wait(self, arrays: list[Any]) -> None:
@@ -119,7 +119,7 @@ class Fence:
         for i in tree.key_dtypes:
             if tree.side.leaves[i].devices:
                 arrays[i] = _compat.key_data(arrays[i])
-        for program, members in self._batches:
+        for program, members in self.batches:
             fenced = _compat.call_plainly(
                 program, tree.side.wide, list(map(arrays.__getitem__, members))
             )
@@ -132,7 +132,7 @@ class Fence:
             arrays[i] = arrays[first]
         return arrays
 
-    def _count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
+    def count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
         global reallocated
         tree, tied, at = self._tree, {i for i, _ in self._ties}, 0
         for i in tree.side.held:
@@ -147,7 +147,7 @@ class Fence:
     def compile(self, leaves: list[Any]) -> None:
         tree = self._tree
         with _compat.plain_context(tree.side.wide):
-            for program, members in self._batches:
+            for program, members in self.batches:
                 program.lower([tree.plain(leaves, i) for i in members]).compile()
 
 

@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ _Failure: TypeAlias = tuple[int, str, int, int]  # code, message, peer, cause
 _Channels: TypeAlias = Sequence[tuple[int, bool]]  # peer, whether we send
 _Ties: TypeAlias = Sequence[tuple[int, int]]
 _Ints: TypeAlias = NDArray[np.int64]
+_OfLeaf: TypeAlias = Callable[[Any], Any]
+# The members of LeafForm in routine.h.
+_LeafForm: TypeAlias = tuple[int, bool, type, _OfLeaf, object, object]
+_Transfer = TypeVar("_Transfer")
 
 class _Store(Protocol):
     def put(self, key: str, value: str) -> None: ...
@@ -39,6 +43,46 @@ class Program:
         cuda: bool,
         /,
     ) -> None: ...
+
+class Form:
+    def __init__(
+        self, structure: object, leaves: Sequence[_LeafForm], unsharded: bool, /
+    ) -> None: ...
+
+class Taken:
+    @property
+    def tree(self) -> Any: ...
+    def as_they_are(self) -> Any: ...
+    def hand_back(self, event: object, /) -> Any: ...
+
+class Routines:
+    def __init__(
+        self,
+        array_type: type,
+        flatten: _OfLeaf,
+        is_deleted: _OfLeaf,
+        shards: _OfLeaf,
+        address: _OfLeaf,
+        second_handle: _OfLeaf,
+        borrow: _OfLeaf,
+        wait: _OfLeaf,
+        context: Sequence[object],
+        judge_context: Callable[[], int],
+    ) -> None: ...
+    def add(
+        self,
+        src: Form,
+        dst: Form,
+        batches: Sequence[tuple[object, Sequence[int]]],
+        wide: bool,
+        program: Program,
+        claims: tuple[int, int, int],
+        tree: object,
+        count_moves: Callable[[list[Any], list[Any], list[int]], None],
+        /,
+    ) -> None: ...
+    def clear(self) -> None: ...
+    def take(self, arrays: Any, dsts: Any, /) -> tuple[list[object], Taken] | None: ...
 
 class Event:
     def wait(self, stage: int, seconds: float, /) -> bool | _Failure: ...
@@ -76,10 +120,11 @@ class Session:
         streams: Sequence[tuple[int, int, int]],
         /,
     ) -> Event: ...
+    def repeat(self, taken: Taken, user_id: int, tag: str, timeout: float, /) -> Event: ...
     def connect(self, program: Program, timeout: float, /) -> Event: ...
     def refuse(self, channels: _Channels, tag: str, reason: str, /) -> None: ...
     def check(self, channels: _Channels, tag: str, /) -> _Failure | None: ...
-    def collect(self) -> list[int]: ...
+    def collect(self, pending: dict[int, _Transfer], /) -> list[_Transfer]: ...
     def await_notice(self, seconds: float, drive: bool, /) -> bool: ...
     def next_notice(self) -> tuple[int, int, bytes]: ...
     def send_note(self, peer: int, note: str, /) -> None: ...

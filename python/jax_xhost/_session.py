@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from jax_xhost import _abi, _fence, _native, _placement, _settings, _store
 from jax_xhost._errors import Failure, TransferError, make_error, printable
 from jax_xhost._routes import Place
+from jax_xhost._routines import Routines
 from jax_xhost._settings import logger
 from jax_xhost._transfer import Transfer
 
@@ -45,6 +46,7 @@ class Session:
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
         self.anteroom: Anteroom | None = None
         self.pending: dict[int, Transfer] = {}
+        self.routines = Routines()
         self.numbers = itertools.count(1)
         self.flushing = self.closed = False
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
@@ -84,9 +86,8 @@ class Session:
         return stats
 
     def reap(self) -> None:
-        for number in self.native.collect():
-            if transfer := self.pending.get(number):
-                transfer._refresh()
+        for transfer in self.native.collect(self.pending):
+            transfer._refresh()
 
     def note_failure(self, transfer: Transfer, failure: Failure) -> None:
         code, message, _, cause = failure
@@ -144,7 +145,7 @@ class Session:
 
 
 _lock = threading.RLock()
-_job: Session | None = None
+running: Session | None = None  # The job's, once it has started.
 _sessions: list[Session] = []
 _closed_with_errors: collections.deque[Session] = collections.deque(maxlen=16)
 _closed_counters: collections.Counter[str] = collections.Counter()
@@ -162,26 +163,26 @@ def refuse_if_forked() -> None:
 
 
 def job() -> Session:
-    return _job or _start_job()
+    return running or _start_job()
 
 
 def _start_job() -> Session:
-    global _job
+    global running
     refuse_if_forked()
     with _lock:
-        if _job is None:
+        if running is None:
             here = _placement.place_in_job()
             names = [f"process {rank}" for rank in range(len(here.hosts))]
             session = Session(
                 "job", here.rank, names, _store.EpochStore(_epoch), _store.coordinator_host()
             )
             session.here = here
-            _job = session
-        return _job
+            running = session
+        return running
 
 
 def reap_all() -> None:
-    for session in list(_sessions):
+    for session in _sessions.copy():
         session.reap()
 
 
@@ -207,7 +208,7 @@ def shutdown() -> None:
 
     Processes that go on talking to each other must each call it, equally often.
     """
-    global _job, _epoch
+    global running, _epoch
     try:
         synchronize()
     finally:
@@ -215,7 +216,7 @@ def shutdown() -> None:
             try:
                 _release(flush=False)
             finally:
-                _job = None
+                running = None
                 _epoch += 1
                 _fence.reallocated = 0
                 _closed_counters.clear()
@@ -238,7 +239,7 @@ def configure(
         _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
     with _lock:
         for name in ("transport", "interface"):
-            connected = _job is not None and len(_job.labels) > 1
+            connected = running is not None and len(running.labels) > 1
             if connected and name in values and values[name] != getattr(_settings.current(), name):
                 raise ValueError(
                     f"the {name} cannot change while connections are open; configure it before the "
@@ -260,7 +261,7 @@ def stats() -> dict[str, Any]:
             total["transports"][session.labels[int(peer)]] = transport
         for name in ("pending", "recent"):
             total[name] += [entry | {"peer": session.labels[entry["peer"]]} for entry in own[name]]
-        if session is _job:
+        if session is running:
             total["listen_address"] = own["listen_address"]
     return total
 
@@ -285,10 +286,10 @@ def _at_exit() -> None:
 
 def _in_forked_child() -> None:
     """The core has closed the child's descriptors, and will neither use nor free its sessions."""
-    global _job, _forked, _lock, _inherited
+    global running, _forked, _lock, _inherited
     _forked = _forked or bool(_sessions or closers)
     _inherited = list(_sessions)  # Freeing their arrays here could wait for threads that are gone.
-    _job, _lock = None, threading.RLock()
+    running, _lock = None, threading.RLock()
     _sessions.clear()
     closers.clear()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jax.profiler import TraceAnnotation
 
 from jax_xhost import _abi
-from jax_xhost._buffers import Destinations, Event, Sources
+from jax_xhost._buffers import Consumed, Event
 from jax_xhost._errors import Failure, TransferError
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ class Transfer:
         number: int,
         tag: str,
         event: Event,
-        sources: Sources | None,
-        destinations: Destinations | None,
+        sources: object,
+        destinations: Consumed | None,
     ) -> None:
         self._session, self._id, self._tag, self._event = session, number, tag, event
         self._sources, self._destinations = sources, destinations

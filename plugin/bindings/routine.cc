@@ -1,0 +1,232 @@
+#include "bindings/routine.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+namespace xhost::bindings {
+namespace {
+
+nb::object Call(nb::handle function, nb::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// What cannot be compared, as a container's metadata may be, counts as different.
+bool Equal(nb::handle a, nb::handle b) {
+  int equal = PyObject_RichCompareBool(a.ptr(), b.ptr(), Py_EQ);
+  if (equal >= 0) return equal;
+  if (!PyErr_ExceptionMatches(PyExc_Exception)) throw nb::python_error();
+  PyErr_Clear();
+  return false;
+}
+
+bool HasRepeats(std::vector<uintptr_t> values) {
+  std::ranges::sort(values);
+  return std::ranges::adjacent_find(values) != values.end();
+}
+
+// Whether there can be ties or errors for the general path to find.
+bool AnyShared(const Taken& taken) {
+  std::vector<uintptr_t> all = taken.sources;
+  all.insert(all.end(), taken.destinations.begin(), taken.destinations.end());
+  for (const LeafForm& leaf : taken.routine->dst.leaves) {
+    if (leaf.held) continue;
+    all.push_back(reinterpret_cast<uintptr_t>(PyList_GET_ITEM(taken.arrays.ptr(), leaf.place)));
+  }
+  return HasRepeats(std::move(all));
+}
+
+nb::list InPathOrder(const Form& form, const nb::list& leaves) {
+  nb::list ordered;
+  for (const LeafForm& leaf : form.leaves) ordered.append(leaves[leaf.place]);
+  return ordered;
+}
+
+}  // namespace
+
+nb::object Taken::AsTheyAre() const {
+  return structure.is_none() ? nb::object(arrays[0]) : structure.attr("unflatten")(arrays);
+}
+
+Plainness Routines::JudgeContext() {
+  std::vector<nb::object> values;
+  values.reserve(hooks_.context.size());
+  for (nb::handle setting : hooks_.context) values.push_back(nb::getattr(setting, value_name_));
+  auto same = [](nb::handle a, nb::handle b) { return a.is(b); };
+  if (std::ranges::equal(values, judged_values_, same)) return judgement_;
+  auto judgement = static_cast<Plainness>(nb::cast<int>(hooks_.judge_context()));
+  if (judgement != kNotPlain) {  // To keep a trace alive would be to leak its tracers.
+    judgement_ = judgement;
+    judged_values_.swap(values);
+  }
+  return judgement;
+}
+
+Routines::Flat Routines::Flatten(nb::handle tree) const {
+  if (tree.type().is(hooks_.array_type)) {
+    Flat flat{{}, nb::none()};
+    flat.leaves.append(tree);
+    return flat;
+  }
+  nb::object both = Call(hooks_.flatten, tree);
+  Flat flat{nb::cast<nb::list>(both[0]), both[1]};
+  if (flat.leaves.size() == 1 && tree.is(flat.leaves[0])) flat.structure = nb::none();
+  return flat;
+}
+
+bool Routines::Fits(LeafForm& form, nb::handle leaf) const {
+  if (!leaf.type().is(form.type)) return false;
+  if (form.type.is(hooks_.array_type) && Call(hooks_.is_deleted, leaf).is(Py_True)) return false;
+  if (leaf.is(form.handle)) return true;
+  nb::object signature = Call(form.signature_of, leaf);
+  if (!Equal(signature, nb::object(form.signature))) return false;
+  // The next call's parts are likeliest to be these very objects, which compare for free.
+  form.signature = std::move(signature);
+  if (!form.handle.is_none() && form.type.is(hooks_.array_type)) form.handle = nb::borrow(leaf);
+  return true;
+}
+
+bool Routines::Fits(Form& form, const Flat& flat) const {
+  auto fits = [&](LeafForm& leaf) {
+    return Fits(leaf, PyList_GET_ITEM(flat.leaves.ptr(), leaf.place));
+  };
+  return std::ranges::all_of(form.leaves, fits) && Equal(flat.structure, form.structure);
+}
+
+// Programs are loops, so the search starts with what followed the latest routine last time.
+std::shared_ptr<Routine> Routines::Find(const Flat& src, const Flat& dst) {
+  size_t before = latest_, first = before < known_.size() ? known_[before]->successor : 0;
+  for (size_t tried = 0; tried < known_.size(); ++tried) {
+    size_t index = (first + tried) % known_.size();
+    std::shared_ptr<Routine> routine = known_[index];
+    if (routine->src.leaves.size() != src.leaves.size() ||
+        routine->dst.leaves.size() != dst.leaves.size() || !Fits(routine->src, src) ||
+        !Fits(routine->dst, dst)) {
+      continue;
+    }
+    if (before < known_.size()) known_[before]->successor = index;
+    latest_ = index;
+    return routine;
+  }
+  return nullptr;
+}
+
+std::vector<nb::object> Routines::Shards(const Form& form, const nb::list& leaves) const {
+  std::vector<nb::object> shards;
+  for (const LeafForm& leaf : form.leaves) {
+    if (!leaf.held) continue;
+    if (shards.empty()) shards.reserve(form.leaves.size());
+    nb::handle array = PyList_GET_ITEM(leaves.ptr(), leaf.place);
+    if (form.unsharded) {
+      shards.push_back(nb::borrow(array));
+    } else {
+      for (nb::handle shard : Call(hooks_.shards, array)) shards.push_back(nb::borrow(shard));
+    }
+  }
+  return shards;
+}
+
+std::vector<uintptr_t> Routines::Addresses(const std::vector<nb::object>& shards) const {
+  std::vector<uintptr_t> addresses;
+  addresses.reserve(shards.size());
+  for (nb::handle shard : shards) {
+    addresses.push_back(nb::cast<uintptr_t>(Call(hooks_.address, shard)));
+  }
+  return addresses;
+}
+
+// Replaces the destinations with fenced ones, once earlier computations have finished with them.
+void Routines::Consume(Taken& taken) const {
+  const Routine& routine = *taken.routine;
+  auto place = [&](size_t member) { return routine.dst.leaves[member].place; };
+  nb::list given = taken.arrays;
+  taken.arrays = nb::steal<nb::list>(PySequence_List(given.ptr()));
+  if (!taken.arrays.is_valid()) throw nb::python_error();
+  for (const auto& [fence, members] : routine.batches) {
+    nb::list operands;
+    for (size_t member : members) operands.append(given[place(member)]);
+    nb::object fenced = Call(fence, operands);
+    for (size_t i = 0; i < members.size(); ++i) taken.arrays[place(members[i])] = fenced[i];
+  }
+  std::vector<uintptr_t> before = Addresses(Shards(routine.dst, taken.arrays));
+  before.swap(taken.destinations);
+  if (before != taken.destinations) {
+    nb::list addresses;
+    for (uintptr_t address : before) addresses.append(address);
+    routine.count_moves(InPathOrder(routine.dst, given), InPathOrder(routine.dst, taken.arrays),
+                        addresses);
+  }
+  // The results of one program are ready together.
+  for (const Routine::Batch& batch : routine.batches) {
+    Call(hooks_.wait, taken.arrays[place(batch.members.front())]);
+  }
+}
+
+std::optional<std::pair<nb::list, Taken>> Routines::Take(nb::handle arrays, nb::handle dsts) {
+  Plainness plainness = known_.empty() ? kNotPlain : JudgeContext();
+  if (plainness == kNotPlain) return {};
+  Flat src = Flatten(arrays), dst = Flatten(dsts);
+  std::shared_ptr<Routine> routine = Find(src, dst);
+  if (!routine || (routine->wide && plainness != kPlain)) return {};
+
+  std::vector<nb::object> read = Shards(routine->src, src.leaves);
+  Taken taken{routine, dst.structure, dst.leaves, Addresses(read),
+              Addresses(Shards(routine->dst, dst.leaves))};
+  if (AnyShared(taken)) return {};
+  // Sources come first: their computation may have failed, and then nothing is to be consumed.
+  nb::list loans;
+  for (nb::handle shard : read)
+    loans.append(Call(hooks_.borrow, Call(hooks_.second_handle, shard)));
+  if (!routine->batches.empty()) Consume(taken);
+  return std::pair(std::move(loans), std::move(taken));
+}
+
+void BindRoutines(nb::module_& m) {
+  using namespace nb::literals;
+  using Object = nb::object;
+  using Leaves = std::vector<std::tuple<size_t, bool, Object, Object, Object, Object>>;
+  using Batches = std::vector<std::pair<Object, std::vector<size_t>>>;
+  nb::class_<Form>(m, "Form").def(
+      "__init__",
+      [](Form* self, Object structure, const Leaves& leaves, bool unsharded) {
+        Form form{structure, {}, unsharded};
+        for (const auto& [place, held, type, signature_of, signature, handle] : leaves) {
+          if (place >= leaves.size()) throw nb::value_error("there is no such leaf");
+          form.leaves.push_back({place, held, type, signature_of, signature, handle});
+        }
+        new (self) Form(std::move(form));
+      },
+      nb::arg().none(), nb::arg(), nb::arg());
+  nb::class_<Taken>(m, "Taken")
+      .def_prop_ro("tree", [](const Taken& self) { return self.routine->tree; })
+      .def("as_they_are", &Taken::AsTheyAre)
+      .def("hand_back", [](const Taken& self, nb::handle) { return self.AsTheyAre(); });
+  nb::class_<Routines>(m, "Routines")
+      .def(
+          "__init__",
+          [](Routines* self, Object array_type, Object flatten, Object is_deleted, Object shards,
+             Object address, Object second_handle, Object borrow, Object wait,
+             std::vector<Object> context, Object judge_context) {
+            new (self) Routines({array_type, flatten, is_deleted, shards, address, second_handle,
+                                 borrow, wait, context, judge_context});
+          },
+          "array_type"_a, "flatten"_a, "is_deleted"_a, "shards"_a, "address"_a, "second_handle"_a,
+          "borrow"_a, "wait"_a, "context"_a, "judge_context"_a)
+      .def("add",
+           [](Routines& self, const Form& src, const Form& dst, const Batches& batches, bool wide,
+              Object program, Claims claims, Object tree, Object count_moves) {
+             Routine routine{src, dst, {}, wide, program, claims, tree, count_moves};
+             for (const auto& [fence, members] : batches)
+               routine.batches.push_back({fence, members});
+             self.Add(std::move(routine));
+           })
+      .def("clear", &Routines::Clear)
+      .def("take", &Routines::Take, nb::arg().none(), nb::arg().none());
+}
+
+}  // namespace xhost::bindings

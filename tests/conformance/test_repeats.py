@@ -1,0 +1,290 @@
+"""A call like an earlier one takes a shorter path, which must keep every promise of the first."""
+
+import contextlib
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+import jax_xhost
+from harness import MIB, assert_equal, holds, over, pattern, pointers
+from jax_xhost import _native, _routines
+
+pytestmark = over("shm")
+
+OLD, NEW = pattern((16, 16), seed=1), pattern((16, 16), seed=2)
+
+
+def start(src, dst, repeats=True, **options):
+    """Starts a transfer, and checks which path it took."""
+    transfer = jax_xhost.start_transfer(src, dst, **options)
+    assert isinstance(transfer._destinations, _native.Taken) == repeats
+    return transfer
+
+
+def teach(me, values):
+    """Makes a routine of sending such values from rank 0 to rank 1."""
+    start(me.array(values, 0), me.zeros_like(values, 1), repeats=False).wait()
+    start(me.array(values, 0), me.zeros_like(values, 1)).wait()
+
+
+def slowly(x):
+    spun = jax.lax.fori_loop(0, 200, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)))
+    return jnp.where(spun[0, 0] > 0, x, 0)
+
+
+@pytest.mark.parametrize("remote", ["array", "spec"])
+def test_leaves_keep_their_paths_their_shards_and_their_memory(pair, remote):
+    @pair.run
+    def _(me):
+        ends = [
+            (0, 1),
+            (1, 0),
+            (0, (0, 1)),
+            (me.sharding([(0, 0), (0, 1)], ["x"]), me.sharding([(1, 1), (1, 0)], [None, "x"])),
+            (me.sharding([0, 1], ["x"]), me.sharding([1, (1, 1), 0])),
+        ]
+        # More than one fence takes, in an order that is not that of their paths.
+        ends = [ends[i % len(ends) if i < 20 else 0] for i in range(150)]
+        dst = [me.zeros_like(OLD[:4, :4], there) for _, there in ends]
+        before = pointers(dst)
+        for step in range(3):
+            values = [pattern((4, 4), seed=1000 * step + i) for i in range(len(ends))]
+            src = [me.array(v, here) for v, (here, _) in zip(values, ends, strict=True)]
+            if remote == "spec":
+                src = [
+                    a if holds(a) else me.spec(v, a.sharding)
+                    for a, v in zip(src, values, strict=True)
+                ]
+            given, dst = dst, start(tuple(src), dst, repeats=step > 0).result()
+            assert type(dst) is list and pointers(dst) == before
+            for old, result, expected in zip(given, dst, values, strict=True):
+                assert old.is_deleted() == holds(result)
+                if holds(result):
+                    assert_equal(result, expected)
+
+
+def laid_out(array):
+    return jax.device_put(array, Format(Layout((1, 0)), array.sharding)) if holds(array) else array
+
+
+@pytest.mark.parametrize(
+    "change", ["shape", "dtype", "device", "source layout", "destination layout", "keys"]
+)
+def test_a_call_that_differs_in_one_leaf_is_not_taken_for_it(pair, change):
+    @pair.run
+    def _(me):
+        values = {"a": OLD, "b": NEW, "c": OLD}
+        teach(me, values)
+        values["b"] = {"shape": NEW.reshape(32, 8), "dtype": NEW.view(np.float32)}.get(change, NEW)
+        if change == "keys":
+            values["d"] = values.pop("c")
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        if change == "device":
+            dst["b"] = me.zeros_like(NEW, (1, 1))
+        if change.endswith("layout"):
+            tree = src if change == "source layout" else dst
+            tree["b"] = laid_out(tree["b"])
+        unseen = change == ("destination layout", "source layout")[me.rank]
+        result = start(src, dst, repeats=unseen).result()
+        if me.rank == 1:
+            assert result.keys() == values.keys()
+            assert_equal(result, values)
+
+
+def test_a_bare_leaf_is_not_taken_for_a_list_of_one(pair):
+    @pair.run
+    def _(me):
+        teach(me, NEW)
+        teach(me, [NEW])
+        with pytest.raises(ValueError, match="path"):
+            jax_xhost.transfer(me.array(NEW, 0), me.array([OLD], 1))
+
+
+def test_options_are_not_forgotten(pair):
+    @pair.run
+    def _(me):
+        teach(me, NEW)
+        backward = slice(None, None, -1)
+        for options, expected in [
+            ({"accumulate": True}, OLD + NEW),
+            ({"src_index": backward, "dst_index": slice(None)}, NEW[::-1]),
+            ({"axis": 1}, NEW),
+        ]:
+            result = start(me.array(NEW, 0), me.array(OLD, 1), False, **options).result()
+            if me.rank == 1:
+                assert_equal(result, expected)
+        for options in {"axis": False}, {"accumulate": None}, {"timeout": -1}:
+            with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+                jax_xhost.transfer(me.array(NEW, 0), me.array(OLD, 1), **options)
+        if me.rank == 1:
+            with pytest.raises(jax_xhost.TransferTimeout, match="'lonely'"):
+                start(me.array(NEW, 0), me.array(OLD, 1), tag="lonely", timeout=0.05).wait()
+
+
+def test_shared_memory_and_deleted_leaves_are_still_found(pair):
+    @pair.run
+    def _(me):
+        teach(me, [NEW, OLD])
+        src, dst = me.array([NEW, OLD], 0), me.zeros_like([OLD, OLD], 1)
+        with pytest.raises(ValueError, match="share memory"):
+            jax_xhost.transfer(src, [dst[0], dst[0]])
+        for tree in src, dst:
+            dead = me.zeros_like(OLD, tree[0].sharding)
+            dead.delete()
+            sides = [[side[0], dead] if side is tree else side for side in (src, dst)]
+            with pytest.raises(ValueError, match="deleted"):
+                jax_xhost.transfer(*sides)
+        result = start([src[0], src[0]], [dst[0], dst[0]], repeats=False).result()
+        if me.rank == 1:
+            assert result[0] is result[1]
+            assert_equal(result, [NEW, NEW])
+
+        mine = me.array(NEW, me.rank)
+        for repeats in False, True:
+            start(mine, me.array(OLD, me.rank), repeats).wait()
+        with pytest.raises(ValueError, match="shares memory"):
+            jax_xhost.transfer(mine, mine)
+
+
+def test_earlier_readers_and_writers_are_awaited(pair):
+    @pair.run
+    def _(me):
+        teach(me, NEW)
+        for slow in 0, 1:
+            src, dst = me.array(NEW, 0), me.array(OLD, 1)
+            if me.rank == slow == 0:
+                src = jax.jit(slowly, out_shardings=src.sharding)(src)
+            seen = jax.jit(slowly)(dst) if me.rank == slow == 1 else None
+            result = start(src, dst).result()
+            if me.rank == 1:
+                assert_equal([result, seen] if slow else [result], [NEW, OLD][: slow + 1])
+
+
+def test_a_source_is_lent_until_its_send_has_ended(pair):
+    @pair.run
+    def _(me):
+        values = pattern(MIB // 4)
+        teach(me, values)
+        increment = jax.jit(lambda x: x + 1, donate_argnums=0)
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        if me.rank == 1:
+            me.hear("overwritten")
+            assert_equal(start(src, dst).result(), values)
+        else:
+            start(src, dst)
+            increment(src).block_until_ready()
+            del src
+            gc.collect()
+            _litter = [me.zeros_like(values, 0) for _ in range(8)]
+            me.tell("overwritten")
+
+        src = me.array(values, 0)
+        before, _kept = pointers(src), start(src, me.zeros_like(values, 1))
+        jax_xhost.synchronize()
+        if me.rank == 0:
+            assert pointers(increment(src)) == before
+
+
+def test_memory_that_numpy_can_see_is_never_written(pair):
+    @pair.run
+    def _(me):
+        teach(me, [NEW] * 12)
+        dst = me.array([OLD] * 12, 1)
+        seen = np.asarray(dst[10]) if me.rank == 1 else None
+        result = start(me.array([NEW] * 12, 0), dst).result()
+        if me.rank == 1:
+            assert all(leaf.is_deleted() for leaf in dst)
+            assert_equal(result, [NEW] * 12)
+            np.testing.assert_array_equal(seen, OLD)
+            assert jax_xhost.stats()["reallocated"] == 1
+
+
+def test_each_setting_of_the_callers_is_noticed(pair):
+    @pair.run
+    def _(me):
+        with jax.enable_x64():
+            wide = pattern(8, np.int64)
+            teach(me, wide)
+            src, dst = me.array(wide, 0), me.zeros_like(wide, 1)
+        result = start(src, dst, repeats=False).result()
+        if me.rank == 1:
+            with jax.enable_x64():
+                assert_equal(result, wide)
+
+        teach(me, NEW)
+        for context, repeats in [
+            (jax.disable_jit, False),
+            (lambda: jax.debug_nans(True), False),
+            (lambda: jax.debug_infs(True), False),
+            (lambda: jax.set_mesh(me.sharding([0, 1]).mesh), False),
+            (lambda: jax.transfer_guard("disallow"), False),
+            (contextlib.nullcontext, True),
+        ]:
+            src, dst = me.array(NEW, 0), me.array(OLD, 1)
+            with context():
+                result = start(src, dst, repeats).result()
+            if me.rank == 1:
+                assert_equal(result, NEW)
+
+        src, dst = me.array(NEW, 0), me.array(OLD, 1)
+        for transformation in jax.jit, jax.grad:
+            with pytest.raises(TypeError, match="cannot be traced"):
+                transformation(lambda _: jax_xhost.transfer(src, dst))(1.0)
+
+
+def test_errors_and_cancel_hand_the_destinations_back(pair):
+    @pair.run
+    def _(me):
+        teach(me, {"a": NEW})
+        src, dst = me.array({"a": NEW}, 0), me.array({"a": OLD}, 1)
+        if me.rank == 1:
+            dst = start(src, dst, tag="cancelled").cancel()
+        else:
+            src = me.array({"a": NEW[:3]}, 0)
+            dst = me.array({"a": OLD[:3]}, 1)
+        for _ in range(2):  # The second call finds the channel failed, and consumes nothing.
+            with pytest.raises(jax_xhost.MismatchError) as caught:
+                me.transfer(src, dst)
+            if me.rank == 1:
+                dst = caught.value.dsts
+                assert_equal(dst["a"], OLD)
+
+
+def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(pair):
+    @pair.run
+    def _(me):
+        def exhaust_memory(x):
+            return jnp.sort(jnp.broadcast_to(x[0, :2], (2**23, 2**23, 2)))[:16, :16, 0]
+
+        def sides():
+            return [me.array(NEW, 0), me.array(NEW, 1)], [me.array(OLD, 1), me.array(OLD, 0)]
+
+        for repeats in False, True:
+            start(*sides(), repeats).wait()
+        src, dst = sides()
+        if me.rank == 0:
+            failing = jax.jit(exhaust_memory, out_shardings=src[0].sharding).lower(src[0]).compile()
+            src[0] = failing(jax.jit(slowly)(src[0]))
+        with pytest.raises(jax_xhost.PeerError if me.rank else RuntimeError, match="Out of memory"):
+            me.transfer(src, dst)
+        if me.rank == 0:
+            assert_equal(dst[1], OLD)
+
+
+def test_a_full_table_is_kept_for_a_while_and_then_renewed(pair):
+    @pair.run
+    def _(me):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_routines, "_MAX_ROUTINES", 2)
+            patch.setattr(_routines, "_MISSES_BEFORE_RENEWAL", 3)
+            for rows, repeats in zip([1, 2, 3, 1, 3, 2, 3, 3, 1], "...r.r.r.", strict=True):
+                values = NEW[:rows]
+                result = start(
+                    me.array(values, 0), me.array(OLD[:rows], 1), repeats == "r"
+                ).result()
+                if me.rank == 1:
+                    assert_equal(result, values)
