@@ -204,8 +204,8 @@ struct Session {
   }
 
   Event Repeat(const Taken& taken, uint64_t user_id, std::string_view tag, double timeout) {
-    return Submit(nb::cast<const Program&>(taken.routine->program), user_id, tag, timeout,
-                  taken.sources, taken.destinations, {}, taken.routine->claims, {}, {}, {});
+    return Submit(nb::cast<const Program&>(taken.program), user_id, tag, timeout, taken.sources,
+                  taken.destinations, {}, taken.claims, {}, {}, {});
   }
 
   Event Connect(const Program& program, double timeout) {
@@ -232,9 +232,10 @@ struct Session {
     return TakeError(api.Session_Check(handle, channels.data(), channels.size(), BytesOf(tag)));
   }
 
-  // Does for those that have ended well what Transfer._refresh would, and returns the others.
+  // Does what Transfer._refresh would for those that have ended well. Returns the failed ones, and
+  // a link's, which have an event of their own to ask.
   nb::list Collect(nb::dict pending) {
-    nb::list failed;
+    nb::list others;
     JaxXhost_Report reports[64];
     for (size_t count = std::size(reports); count == std::size(reports);) {
       count = api.Session_Collect(handle, reports, std::size(reports), &troubled);
@@ -242,8 +243,8 @@ struct Session {
         nb::int_ number(report.user_id);
         nb::object transfer = nb::borrow(PyDict_GetItem(pending.ptr(), number.ptr()));
         if (!transfer) continue;
-        if (report.failed) {
-          failed.append(transfer);
+        if (report.failed || !nb::isinstance<Event>(transfer.attr("_event"))) {
+          others.append(transfer);
           continue;
         }
         transfer.attr("_sources") = nb::none();
@@ -251,7 +252,7 @@ struct Session {
         if (PyDict_DelItem(pending.ptr(), number.ptr()) != 0) PyErr_Clear();
       }
     }
-    return failed;
+    return others;
   }
 
   nb::tuple NextNotice() {

@@ -31,10 +31,10 @@ bool HasRepeats(std::vector<uintptr_t> values) {
 }
 
 // Whether there can be ties or errors for the general path to find.
-bool AnyShared(const Taken& taken) {
+bool AnyShared(const Form& dst, const Taken& taken) {
   std::vector<uintptr_t> all = taken.sources;
   all.insert(all.end(), taken.destinations.begin(), taken.destinations.end());
-  for (const LeafForm& leaf : taken.routine->dst.leaves) {
+  for (const LeafForm& leaf : dst.leaves) {
     if (leaf.held) continue;
     all.push_back(reinterpret_cast<uintptr_t>(PyList_GET_ITEM(taken.arrays.ptr(), leaf.place)));
   }
@@ -45,6 +45,17 @@ nb::list InPathOrder(const Form& form, const nb::list& leaves) {
   nb::list ordered;
   for (const LeafForm& leaf : form.leaves) ordered.append(leaves[leaf.place]);
   return ordered;
+}
+
+// A container's metadata may lead back to the transfer that holds the Taken.
+int Traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (!nb::inst_ready(self)) return 0;
+  const Taken& taken = *nb::inst_ptr<Taken>(self);
+  for (PyObject* member : {taken.tree.ptr(), taken.structure.ptr(), taken.arrays.ptr()}) {
+    Py_VISIT(member);
+  }
+  return 0;
 }
 
 }  // namespace
@@ -141,8 +152,7 @@ std::vector<uintptr_t> Routines::Addresses(const std::vector<nb::object>& shards
 }
 
 // Replaces the destinations with fenced ones, once earlier computations have finished with them.
-void Routines::Consume(Taken& taken) const {
-  const Routine& routine = *taken.routine;
+void Routines::Consume(const Routine& routine, Taken& taken) const {
   auto place = [&](size_t member) { return routine.dst.leaves[member].place; };
   nb::list given = taken.arrays;
   taken.arrays = nb::steal<nb::list>(PySequence_List(given.ptr()));
@@ -167,22 +177,29 @@ void Routines::Consume(Taken& taken) const {
   }
 }
 
-std::optional<std::pair<nb::list, Taken>> Routines::Take(nb::handle arrays, nb::handle dsts) {
+std::optional<std::pair<nb::list, Taken>> Routines::Take(nb::handle arrays, nb::handle dsts,
+                                                         nb::handle check, nb::handle tag) {
   Plainness plainness = known_.empty() ? kNotPlain : JudgeContext();
   if (plainness == kNotPlain) return {};
   Flat src = Flatten(arrays), dst = Flatten(dsts);
   std::shared_ptr<Routine> routine = Find(src, dst);
   if (!routine || (routine->wide && plainness != kPlain)) return {};
+  if (!check.is_none() && !check(routine->channels, tag).is_none()) return {};
 
   std::vector<nb::object> read = Shards(routine->src, src.leaves);
-  Taken taken{routine, dst.structure, dst.leaves, Addresses(read),
+  Taken taken{routine->program,
+              routine->claims,
+              routine->tree,
+              dst.structure,
+              dst.leaves,
+              Addresses(read),
               Addresses(Shards(routine->dst, dst.leaves))};
-  if (AnyShared(taken)) return {};
+  if (AnyShared(routine->dst, taken)) return {};
   // Sources come first: their computation may have failed, and then nothing is to be consumed.
   nb::list loans;
   for (nb::handle shard : read)
     loans.append(Call(hooks_.borrow, Call(hooks_.second_handle, shard)));
-  if (!routine->batches.empty()) Consume(taken);
+  if (!routine->batches.empty()) Consume(*routine, taken);
   return std::pair(std::move(loans), std::move(taken));
 }
 
@@ -202,8 +219,10 @@ void BindRoutines(nb::module_& m) {
         new (self) Form(std::move(form));
       },
       nb::arg().none(), nb::arg(), nb::arg());
-  nb::class_<Taken>(m, "Taken")
-      .def_prop_ro("tree", [](const Taken& self) { return self.routine->tree; })
+  static const PyType_Slot kCollectable[] = {{Py_tp_traverse, reinterpret_cast<void*>(Traverse)},
+                                             {}};
+  nb::class_<Taken>(m, "Taken", nb::type_slots(kCollectable))
+      .def_ro("tree", &Taken::tree)
       .def("as_they_are", &Taken::AsTheyAre)
       .def("hand_back", [](const Taken& self, nb::handle) { return self.AsTheyAre(); });
   nb::class_<Routines>(m, "Routines")
@@ -219,14 +238,15 @@ void BindRoutines(nb::module_& m) {
           "borrow"_a, "wait"_a, "context"_a, "judge_context"_a)
       .def("add",
            [](Routines& self, const Form& src, const Form& dst, const Batches& batches, bool wide,
-              Object program, Claims claims, Object tree, Object count_moves) {
-             Routine routine{src, dst, {}, wide, program, claims, tree, count_moves};
+              Object program, Claims claims, Object channels, Object tree, Object count_moves) {
+             Routine routine{src, dst, {}, wide, program, claims, channels, tree, count_moves};
              for (const auto& [fence, members] : batches)
                routine.batches.push_back({fence, members});
              self.Add(std::move(routine));
            })
       .def("clear", &Routines::Clear)
-      .def("take", &Routines::Take, nb::arg().none(), nb::arg().none());
+      .def("take", &Routines::Take, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+           nb::arg());
 }
 
 }  // namespace xhost::bindings

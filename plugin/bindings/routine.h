@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "bindings/program.h"
@@ -50,6 +51,7 @@ struct Routine {
   bool wide;
   nb::object program;  // A Program.
   Claims claims;
+  nb::object channels;
   nb::object tree;         // Of the destinations.
   nb::object count_moves;  // For when a fence had to copy.
   size_t successor = 0;    // The routine that came next last time.
@@ -57,8 +59,9 @@ struct Routine {
 
 // The consumed destinations of one call, and what is needed to submit it.
 struct Taken {
-  std::shared_ptr<Routine> routine;
-  nb::object structure;
+  nb::object program;
+  Claims claims;
+  nb::object tree, structure;
   nb::list arrays;  // In the pytree's own order.
   std::vector<uintptr_t> sources, destinations;
 
@@ -70,10 +73,13 @@ class Routines {
   explicit Routines(Hooks hooks) : hooks_(std::move(hooks)) {}
 
   void Add(Routine routine) { known_.push_back(std::make_shared<Routine>(std::move(routine))); }
-  void Clear() { known_.clear(); }
+  // Freeing an array lets other threads in, so the table must be empty by then.
+  void Clear() { auto dropped = std::exchange(known_, {}); }
   // The loans of the sources, and the destinations. Nothing, and nothing consumed, unless the call
-  // is like a known one in all but its memory, and no two of its leaves share any.
-  std::optional<std::pair<nb::list, Taken>> Take(nb::handle arrays, nb::handle dsts);
+  // is like a known one in all but its memory, and no two of its leaves share any. Nothing too if
+  // `check(channels, tag)`, which may be None, returns a failure.
+  std::optional<std::pair<nb::list, Taken>> Take(nb::handle arrays, nb::handle dsts,
+                                                 nb::handle check, nb::handle tag);
 
  private:
   struct Flat {
@@ -88,7 +94,7 @@ class Routines {
   bool Fits(Form& form, const Flat& flat) const;
   std::vector<nb::object> Shards(const Form& form, const nb::list& leaves) const;
   std::vector<uintptr_t> Addresses(const std::vector<nb::object>& shards) const;
-  void Consume(Taken& taken) const;
+  void Consume(const Routine& routine, Taken& taken) const;
 
   const Hooks hooks_;
   std::vector<std::shared_ptr<Routine>> known_;

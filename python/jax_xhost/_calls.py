@@ -143,8 +143,11 @@ def _repeat(session: Session, arrays: Any, dsts: Any, tag: str, timeout: Any) ->
     native = session.native
     try:
         timeout = _settings.timeout_or_default(timeout)
+    except (TypeError, ValueError):
+        return None
+    try:
         _session.reap_all()
-        taken = None if native.troubled else session.routines.take(arrays, dsts)
+        taken = session.routines.take(arrays, dsts, native.check if native.troubled else None, tag)
     except BaseException as error:
         _refuse(session, arrays, dsts, tag, error)
         raise

@@ -3,6 +3,7 @@
 This runs for every leaf of every call, so its loops are `map`s, which stay out of the interpreter.
 """
 
+import dataclasses
 import itertools
 import operator
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def _recall(tree: Any, role: str, leaves: list[Any], structure: Any) -> Tree:
     try:
         candidates = _recent.get(ends, [])
     except (TypeError, ValueError):  # A container's metadata cannot be compared.
-        return describe(tree, role)
+        return dataclasses.replace(describe(tree, role), comparable=False)
     for known, _, handles in candidates:
         same = handles is not None and all(map(operator.is_, leaves, handles))
         if same and not (known.all_remote_arrays and any(map(_compat.is_deleted, leaves))):

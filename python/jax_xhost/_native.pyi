@@ -77,12 +77,15 @@ class Routines:
         wide: bool,
         program: Program,
         claims: tuple[int, int, int],
+        channels: _Channels,
         tree: object,
         count_moves: Callable[[list[Any], list[Any], list[int]], None],
         /,
     ) -> None: ...
     def clear(self) -> None: ...
-    def take(self, arrays: Any, dsts: Any, /) -> tuple[list[object], Taken] | None: ...
+    def take(
+        self, arrays: Any, dsts: Any, check: Callable[[_Channels, str], object] | None, tag: str, /
+    ) -> tuple[list[object], Taken] | None: ...
 
 class Event:
     def wait(self, stage: int, seconds: float, /) -> bool | _Failure: ...

@@ -34,23 +34,21 @@ class Routines:
             judge_context=_judge_context,
         )
         self.take = self._native.take
-        self._offered: set[tuple[Tree, Tree]] = set()
+        self._learnt: set[tuple[Tree, Tree]] = set()
         self._misses = 0
 
     def learn(
         self, plan: Plan, src: Tree, sources: list[Any], dst: Tree, leaves: list[Any]
     ) -> None:
         """For a call without index, `accumulate` or ties, before its destinations are consumed."""
-        if (src, dst) in self._offered or not _qualifies(plan, src, dst):
+        if (src, dst) in self._learnt or not _qualifies(plan, src, dst):
             return
-        if len(self._offered) >= _MAX_ROUTINES:
+        if len(self._learnt) >= _MAX_ROUTINES:
             self._misses += 1
             if self._misses < _MISSES_BEFORE_RENEWAL:
                 return
-            self._misses = 0
-            self._offered.clear()
-            self._native.clear()
-        self._offered.add((src, dst))
+            self.forget()
+        self._learnt.add((src, dst))
         assert plan.plain_pages is not None
         fence = _fence.fence_for(dst, leaves, ())
         self._native.add(
@@ -60,14 +58,22 @@ class Routines:
             dst.side.wide,
             plan.program,
             plan.plain_pages.claims,
+            plan.channels,
             dst,
             fence.count_moves,
         )
+
+    def forget(self) -> None:
+        self._misses = 0
+        self._native.clear()
+        self._learnt.clear()
 
 
 def _qualifies(plan: Plan, src: Tree, dst: Tree) -> bool:
     return (
         not plan.cuda
+        and src.comparable
+        and dst.comparable
         and plan.plain_pages is not None
         and not plan.plain_pages.selections
         and src.side.borrowable

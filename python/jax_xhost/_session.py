@@ -134,6 +134,7 @@ class Session:
             if self.anteroom:
                 self.anteroom.on_notice(_abi.CLOSED, -1, b"")
             self.anteroom = None
+            self.routines.forget()
             for transfer in list(self.pending.values()):
                 transfer._refresh()
             counters = self.stats()

@@ -37,6 +37,7 @@ class Tree:
     key_dtypes: dict[int, Any]  # Of the leaves that are typed PRNG keys.
     structure: Any
     order: list[int] | None  # Where each leaf is in the pytree's own order, if that differs.
+    comparable: bool = True  # False if its containers' metadata cannot be, so it is used only once.
 
     @functools.cached_property
     def all_held_arrays(self) -> bool:

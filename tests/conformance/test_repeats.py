@@ -1,7 +1,9 @@
 """A call like an earlier one takes a shorter path, which must keep every promise of the first."""
 
 import contextlib
+import dataclasses
 import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import jax_xhost
-from harness import MIB, assert_equal, holds, over, pattern, pointers
+from harness import MIB, assert_equal, eventually, holds, in_background, over, pattern, pointers
 from jax_xhost import _native, _routines
 
 pytestmark = over("shm")
@@ -111,7 +113,8 @@ def test_options_are_not_forgotten(pair):
         backward = slice(None, None, -1)
         for options, expected in [
             ({"accumulate": True}, OLD + NEW),
-            ({"src_index": backward, "dst_index": slice(None)}, NEW[::-1]),
+            ({"src_index": backward}, NEW[::-1]),
+            ({"dst_index": backward}, NEW[::-1]),
             ({"axis": 1}, NEW),
         ]:
             result = start(me.array(NEW, 0), me.array(OLD, 1), False, **options).result()
@@ -153,15 +156,17 @@ def test_shared_memory_and_deleted_leaves_are_still_found(pair):
 def test_earlier_readers_and_writers_are_awaited(pair):
     @pair.run
     def _(me):
-        teach(me, NEW)
-        for slow in 0, 1:
-            src, dst = me.array(NEW, 0), me.array(OLD, 1)
+        for slow in None, 0, 1:
+            # Each device has a fence of its own, and only the second has to wait.
+            src, dst = me.array([NEW, NEW], 0), [me.array(OLD, (1, 0)), me.array(OLD, (1, 1))]
             if me.rank == slow == 0:
-                src = jax.jit(slowly, out_shardings=src.sharding)(src)
-            seen = jax.jit(slowly)(dst) if me.rank == slow == 1 else None
-            result = start(src, dst).result()
+                src[1] = jax.jit(slowly, out_shardings=src[1].sharding)(src[1])
+            seen = jax.jit(slowly)(dst[1]) if me.rank == slow == 1 else None
+            result = start(src, dst, repeats=slow is not None).result()
             if me.rank == 1:
-                assert_equal([result, seen] if slow else [result], [NEW, OLD][: slow + 1])
+                assert_equal(result, [NEW, NEW])
+                if slow:
+                    assert_equal(seen, OLD)
 
 
 def test_a_source_is_lent_until_its_send_has_ended(pair):
@@ -184,7 +189,7 @@ def test_a_source_is_lent_until_its_send_has_ended(pair):
 
         src = me.array(values, 0)
         before, _kept = pointers(src), start(src, me.zeros_like(values, 1))
-        jax_xhost.synchronize()
+        eventually(lambda: _kept._sources is None)
         if me.rank == 0:
             assert pointers(increment(src)) == before
 
@@ -234,6 +239,8 @@ def test_each_setting_of_the_callers_is_noticed(pair):
         for transformation in jax.jit, jax.grad:
             with pytest.raises(TypeError, match="cannot be traced"):
                 transformation(lambda _: jax_xhost.transfer(src, dst))(1.0)
+        with pytest.raises(TypeError, match="cannot be traced"):
+            jax.jit(lambda seconds: jax_xhost.transfer(src, dst, timeout=seconds))(1.0)
 
 
 def test_errors_and_cancel_hand_the_destinations_back(pair):
@@ -246,12 +253,13 @@ def test_errors_and_cancel_hand_the_destinations_back(pair):
         else:
             src = me.array({"a": NEW[:3]}, 0)
             dst = me.array({"a": OLD[:3]}, 1)
-        for _ in range(2):  # The second call finds the channel failed, and consumes nothing.
-            with pytest.raises(jax_xhost.MismatchError) as caught:
-                me.transfer(src, dst)
-            if me.rank == 1:
-                dst = caught.value.dsts
-                assert_equal(dst["a"], OLD)
+        with pytest.raises(jax_xhost.MismatchError) as caught:
+            start(src, dst, repeats=me.rank == 1).wait()
+        dst = caught.value.dsts
+        with pytest.raises(jax_xhost.MismatchError):  # The channel has failed: nothing is consumed.
+            jax_xhost.start_transfer(src, dst)
+        if me.rank == 1:
+            assert_equal(dst["a"], OLD)
 
 
 def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(pair):
@@ -273,6 +281,72 @@ def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(p
             me.transfer(src, dst)
         if me.rank == 0:
             assert_equal(dst[1], OLD)
+
+
+def test_narrow_types_and_slots_stay_on_the_general_path(pair):
+    @pair.run
+    def _(me):
+        for seed in range(2):
+            narrow = pattern(8, jnp.int4, seed)
+            slot = jax_xhost.recycle(me.array(OLD, 1))
+            results = [
+                start(me.array(narrow, 0), me.zeros_like(narrow, 1), repeats=False).result(),
+                start(me.array(NEW, 0), slot, repeats=False).result(),
+            ]
+            if me.rank == 1:
+                assert_equal(results, [narrow, NEW])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    value: object
+    label: object = dataclasses.field(metadata={"static": True})
+
+
+class Owner:
+    def __eq__(self, other):
+        return isinstance(other, Owner)
+
+    def __hash__(self):
+        return 0
+
+
+def test_metadata_neither_fills_the_table_nor_keeps_arrays_alive(pair):
+    @pair.run
+    def _(me):
+        def boxed(label):
+            return Box(me.array(NEW, 0), label), Box(me.array(OLD, 1), label)
+
+        start(*boxed(Owner()), repeats=False).wait()
+        owner = Owner()
+        owner.transfer = start(*boxed(owner))
+        owner.transfer.wait()
+        result = weakref.ref(owner.transfer.result().value)
+        del owner
+        gc.collect()
+        assert me.rank == 0 or result() is None
+
+        for _ in range(_routines._MAX_ROUTINES + 1):
+            start(*boxed(np.arange(2)), repeats=False).wait()
+        teach(me, NEW)
+
+
+def test_threads_share_a_table_that_is_renewed_under_them(pair):
+    @pair.run
+    def _(me):
+        def exchange(tag):
+            for step in range(150):
+                values = pattern(1 + step // 3 % 5, seed=step)
+                result = me.move(values, tag=tag).result()
+                if me.rank == 1:
+                    assert_equal(result, values)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_routines, "_MAX_ROUTINES", 3)
+            patch.setattr(_routines, "_MISSES_BEFORE_RENEWAL", 1)
+            for thread in [in_background(exchange, tag) for tag in "abc"]:
+                thread.result()
 
 
 def test_a_full_table_is_kept_for_a_while_and_then_renewed(pair):
