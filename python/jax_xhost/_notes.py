@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jax_xhost import _abi
@@ -17,6 +18,7 @@ from jax_xhost._routes import Tiling
 
 CALL, REFUSED, FAILED = "call", "refused", "failed"
 _SLOTS = 64
+_SHORT_BYTES = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,9 @@ def check_size(side: Side, index_length: int) -> None:
         )
 
 
+_dumps_again: Callable[[Any], str] = functools.lru_cache(maxsize=_SLOTS)(json.dumps)
+
+
 class Writer:
     """Of one process's notes, which all go to the same peers."""
 
@@ -121,8 +126,9 @@ class Writer:
             full = len(self._slots) == _SLOTS
             slot = next(iter(self._slots.values())) if full else len(self._slots)
             self._slots = {s: n for s, n in self._slots.items() if n != slot} | {side: slot}
-        fields = [note.kind, note.sends, note.tag, slot, text, note.index, note.axis]
-        return json.dumps([*fields, note.accumulate, note.reason])
+        fields = (note.kind, note.sends, note.tag, slot, text, note.index, note.axis)
+        dumps = _dumps_again if text is None and note.index is None else json.dumps
+        return dumps((*fields, note.accumulate, note.reason))
 
 
 class Reader:
@@ -131,8 +137,11 @@ class Reader:
     def __init__(self, ranks: range) -> None:
         self._ranks = ranks
         self._slots: dict[int, Side] = {}
+        self._seen: dict[bytes, Note] = {}  # In a steady state, the same few come again and again.
 
     def decode(self, encoded: bytes) -> Note:
+        if note := self._seen.get(encoded):
+            return note
         try:
             kind, sends, tag, slot, text, index, axis, accumulate, reason = json.loads(encoded)
             _require(kind in (CALL, REFUSED, FAILED) and type(axis) is int, "note")
@@ -147,4 +156,9 @@ class Reader:
             side = self._slots[slot] if kind == CALL else None
         except (TypeError, KeyError, RecursionError) as error:
             raise ValueError("malformed note") from error
-        return Note(kind, sends, tag, side, index, axis, accumulate, printable(reason))
+        note = Note(kind, sends, tag, side, index, axis, accumulate, printable(reason))
+        if text is not None or len(self._seen) == _SLOTS:
+            self._seen.clear()
+        elif len(encoded) <= _SHORT_BYTES:
+            self._seen[encoded] = note
+        return note
