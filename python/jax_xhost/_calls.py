@@ -60,7 +60,9 @@ def start_transfer(
     tag: str | None = None,
     timeout: float | None = None,
 ) -> Transfer:
-    """Starts to send `arrays` into `dsts`, and returns without waiting for a peer.
+    """Starts to send `arrays` into `dsts`, and returns without waiting for the bytes.
+
+    It waits for a peer only if a channel is full or, on GPU, in two devices' first untagged call.
 
     Args:
         arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a

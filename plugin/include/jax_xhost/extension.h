@@ -124,12 +124,12 @@ typedef struct JaxXhost_Memory {
    * until the transfer is released, even through PJRT_Buffer_Delete. Do not destroy the handle in
    * that time, and let nothing else read a destination. */
   struct PJRT_Buffer* buffer;
-  /* Or raw memory, which the caller keeps valid until the transfer ends. */
+  /* Or raw memory, which the caller keeps valid until JaxXhost_Released. */
   void* data;
   uint64_t size;
   const JaxXhost_Region* region; /* Null for all of it. */
   int32_t mode;                  /* A JaxXhost_Mode. Adding needs a region. */
-  const uint8_t* table;          /* 65,536 bytes, valid until the transfer ends. */
+  const uint8_t* table;          /* 65,536 bytes, valid until JaxXhost_Released. */
 } JaxXhost_Memory;
 
 /* A send, a receive, or (with both devices in this process) a copy. Between two processes, specs
@@ -189,7 +189,8 @@ typedef struct JaxXhost_Transfer_Args {
   bool cuda; /* Raw memory is CUDA device memory. */
   JaxXhost_Bytes tag;
   double timeout_seconds; /* Without progress. 0 means 600; infinity is allowed. */
-  /* Lines of text that must be equal on both ends. By default, each buffer's type and shape. */
+  /* Lines of text that must be equal on both ends. By default, each buffer's type, shape and
+   * layout; of raw memory or a region, its size. */
   JaxXhost_Bytes description;
   JaxXhost_Pages pages;
   const JaxXhost_Channel* channels;

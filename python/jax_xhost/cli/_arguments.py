@@ -59,7 +59,9 @@ def add_platform(parser: argparse.ArgumentParser, default: str | None = "cpu") -
         "--platform",
         choices=["cpu", "cuda"],
         default=default,
-        help="where the arrays live; cuda needs a GPU for each process (default: cpu)",
+        help="where the arrays live; cuda needs a GPU for each process (default: "
+        + (default or "cpu; across hosts, JAX's own choice")
+        + ")",
     )
 
 
