@@ -92,13 +92,15 @@ Routines::Flat Routines::Flatten(nb::handle tree) const {
 
 bool Routines::Fits(LeafForm& form, nb::handle leaf) const {
   if (!leaf.type().is(form.type)) return false;
-  if (form.type.is(hooks_.array_type) && Call(hooks_.is_deleted, leaf).is(Py_True)) return false;
-  if (leaf.is(form.handle)) return true;
+  bool is_array = form.type.is(hooks_.array_type);
+  if (is_array && Call(hooks_.is_deleted, leaf).is(Py_True)) return false;
+  bool weak = is_array && !form.handle.is_none();
+  if (leaf.is(weak ? form.handle() : form.handle)) return true;
   nb::object signature = Call(form.signature_of, leaf);
   if (!Equal(signature, nb::object(form.signature))) return false;
   // The next call's parts are likeliest to be these very objects, which compare for free.
   form.signature = std::move(signature);
-  if (!form.handle.is_none() && form.type.is(hooks_.array_type)) form.handle = nb::borrow(leaf);
+  if (weak) form.handle = nb::weakref(leaf);
   return true;
 }
 
@@ -197,8 +199,9 @@ std::optional<std::pair<nb::list, Taken>> Routines::Take(nb::handle arrays, nb::
   if (AnyShared(routine->dst, taken)) return {};
   // Sources come first: their computation may have failed, and then nothing is to be consumed.
   nb::list loans;
-  for (nb::handle shard : read)
+  for (nb::handle shard : read) {
     loans.append(Call(hooks_.borrow, Call(hooks_.second_handle, shard)));
+  }
   if (!routine->batches.empty()) Consume(*routine, taken);
   return std::pair(std::move(loans), std::move(taken));
 }
@@ -240,8 +243,9 @@ void BindRoutines(nb::module_& m) {
            [](Routines& self, const Form& src, const Form& dst, const Batches& batches, bool wide,
               Object program, Claims claims, Object channels, Object tree, Object count_moves) {
              Routine routine{src, dst, {}, wide, program, claims, channels, tree, count_moves};
-             for (const auto& [fence, members] : batches)
+             for (const auto& [fence, members] : batches) {
                routine.batches.push_back({fence, members});
+             }
              self.Add(std::move(routine));
            })
       .def("clear", &Routines::Clear)

@@ -30,7 +30,8 @@ struct LeafForm {
   size_t place;  // In the pytree's own order.
   bool held;
   nb::object type, signature_of, signature;
-  nb::object handle;  // The leaf itself, if it cannot change and holds no memory. Else None.
+  // Recognises a remote leaf that cannot change: a spec itself, or a weak reference to an array.
+  nb::object handle;  // Or None.
 };
 
 // One tree as an earlier call had it.
@@ -73,7 +74,7 @@ class Routines {
   explicit Routines(Hooks hooks) : hooks_(std::move(hooks)) {}
 
   void Add(Routine routine) { known_.push_back(std::make_shared<Routine>(std::move(routine))); }
-  // Freeing an array lets other threads in, so the table must be empty by then.
+  // Freeing an object can let other threads in, so the table must be empty by then.
   void Clear() { auto dropped = std::exchange(known_, {}); }
   // The loans of the sources, and the destinations. Nothing, and nothing consumed, unless the call
   // is like a known one in all but its memory, and no two of its leaves share any. Nothing too if

@@ -5,6 +5,7 @@ remote sources. The first such call takes the general path, which makes every ch
 only compared with it; if anything differs, that call takes the general path too.
 """
 
+import weakref
 from typing import Any
 
 import jax
@@ -88,11 +89,11 @@ def _form(tree: Tree, leaves: list[Any]) -> _native.Form:
         held = bool(tree.side.leaves[i].devices)
         is_array = tree.kinds[i] is ARRAY
         signature_of = _compat.array_signature if is_array else _compat.spec_signature
-        constant = not held and (is_array or not _compat.follows_current_mesh(leaf))
+        handle = None
+        if not held and (is_array or not _compat.follows_current_mesh(leaf)):
+            handle = weakref.ref(leaf) if is_array else leaf
         place = tree.order[i] if tree.order else i
-        entries.append(
-            (place, held, type(leaf), signature_of, signature_of(leaf), leaf if constant else None)
-        )
+        entries.append((place, held, type(leaf), signature_of, signature_of(leaf), handle))
     bare = jax.tree_util.treedef_is_leaf(tree.structure) and len(leaves) == 1
     return _native.Form(None if bare else tree.structure, entries, tree.side.unsharded)
 

@@ -325,7 +325,7 @@ def test_metadata_neither_fills_the_table_nor_keeps_arrays_alive(pair):
         result = weakref.ref(owner.transfer.result().value)
         del owner
         gc.collect()
-        assert me.rank == 0 or result() is None
+        assert result() is None
 
         for _ in range(_routines._MAX_ROUTINES + 1):
             start(*boxed(np.arange(2)), repeats=False).wait()
