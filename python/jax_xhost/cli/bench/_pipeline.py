@@ -59,6 +59,9 @@ class _Stage:
         jax_xhost.synchronize()
         return max(self._context.team.gather(elapsed)) / steps
 
+    def size_compute(self, seconds: float) -> None:
+        self.repeats = max(1, round(self.repeats * seconds / self.run(self.compute, 3)))
+
     def wrong_elements(self, steps: int) -> int:
         """After `run`. A value takes two steps to be computed on and passed along."""
         passes = np.uint32(steps // 2)
@@ -126,11 +129,12 @@ def measure(context: Context, network: str) -> Result:
 
     exchange = stage.run(stage.transfer, _STEPS)
     stage.repeats = 16
-    for _ in range(4):
-        stage.repeats = max(1, round(stage.repeats * exchange / stage.run(stage.compute, 3)))
+    for _ in range(3):
+        stage.size_compute(exchange)
 
     wrong = dict.fromkeys(loops, 0)
     for _ in range(options.rounds):
+        stage.size_compute(exchange)  # A machine's speed drifts, and the link's does not.
         for name, measured in times.items():
             measured.append(stage.run(getattr(stage, name), _STEPS))
             if name in loops:
