@@ -8,26 +8,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import HOST, IN_JOB, MIB, assert_equal, over, pattern, pointers
-
-_increment = jax.jit(lambda x: x + 1, donate_argnums=0)
-
-
-@jax.jit
-def _slow_copy(x, steps):
-    spun = jax.lax.fori_loop(0, steps, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)))
-    return jnp.where(spun[0, 0] > 0, x, 0)
-
-
-# Plain functions reach a worker by name, so what they compile serves every test.
-def increment(x):
-    """Donates `x`."""
-    return _increment(x)
-
-
-def slow_copy(x, steps):
-    """Reads `x` only after `steps` matrix products."""
-    return _slow_copy(x, steps)
+from harness import HOST, IN_JOB, MIB, assert_equal, increment, over, pattern, pointers, slow_copy
 
 
 def test_a_destination_is_consumed_at_the_call(pair):

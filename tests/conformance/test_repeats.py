@@ -12,7 +12,19 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import jax_xhost
-from harness import MIB, assert_equal, eventually, holds, in_background, over, pattern, pointers
+from harness import (
+    MIB,
+    assert_equal,
+    eventually,
+    holds,
+    in_background,
+    increment,
+    out_of_memory,
+    over,
+    pattern,
+    pointers,
+    slow_copy,
+)
 from jax_xhost import _native, _routines
 
 pytestmark = over("shm")
@@ -31,11 +43,6 @@ def teach(me, values):
     """Makes a routine of sending such values from rank 0 to rank 1."""
     start(me.array(values, 0), me.zeros_like(values, 1), repeats=False).wait()
     start(me.array(values, 0), me.zeros_like(values, 1)).wait()
-
-
-def slowly(x):
-    spun = jax.lax.fori_loop(0, 200, lambda _, m: jnp.tanh(m @ m), jnp.ones((256, 256)))
-    return jnp.where(spun[0, 0] > 0, x, 0)
 
 
 @pytest.mark.parametrize("remote", ["array", "spec"])
@@ -160,8 +167,8 @@ def test_earlier_readers_and_writers_are_awaited(pair):
             # Each device has a fence of its own, and only the second has to wait.
             src, dst = me.array([NEW, NEW], 0), [me.array(OLD, (1, 0)), me.array(OLD, (1, 1))]
             if me.rank == slow == 0:
-                src[1] = jax.jit(slowly, out_shardings=src[1].sharding)(src[1])
-            seen = jax.jit(slowly)(dst[1]) if me.rank == slow == 1 else None
+                src[1] = jax.jit(slow_copy, out_shardings=src[1].sharding)(src[1])
+            seen = slow_copy(dst[1]) if me.rank == slow == 1 else None
             result = start(src, dst, repeats=slow is not None).result()
             if me.rank == 1:
                 assert_equal(result, [NEW, NEW])
@@ -174,7 +181,6 @@ def test_a_source_is_lent_until_its_send_has_ended(pair):
     def _(me):
         values = pattern(MIB // 4)
         teach(me, values)
-        increment = jax.jit(lambda x: x + 1, donate_argnums=0)
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
         if me.rank == 1:
             me.hear("overwritten")
@@ -265,9 +271,6 @@ def test_errors_and_cancel_hand_the_destinations_back(pair):
 def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(pair):
     @pair.run
     def _(me):
-        def exhaust_memory(x):
-            return jnp.sort(jnp.broadcast_to(x[0, :2], (2**23, 2**23, 2)))[:16, :16, 0]
-
         def sides():
             return [me.array(NEW, 0), me.array(NEW, 1)], [me.array(OLD, 1), me.array(OLD, 0)]
 
@@ -275,8 +278,7 @@ def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(p
             start(*sides(), repeats).wait()
         src, dst = sides()
         if me.rank == 0:
-            failing = jax.jit(exhaust_memory, out_shardings=src[0].sharding).lower(src[0]).compile()
-            src[0] = failing(jax.jit(slowly)(src[0]))
+            src[0] = out_of_memory(src[0])
         with pytest.raises(jax_xhost.PeerError if me.rank else RuntimeError, match="Out of memory"):
             me.transfer(src, dst)
         if me.rank == 0:

@@ -6,13 +6,10 @@ import signal
 import threading
 import time
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jax_xhost
-from harness import assert_equal, over, pattern, pointers, stopwatch
+from harness import assert_equal, out_of_memory, over, pattern, pointers, stopwatch
 from harness.group import free_address
 from harness.member import SECRET
 from jax_xhost import PeerError, TransferError, TransferTimeout
@@ -120,14 +117,6 @@ def test_ctrl_c_interrupts_accept_and_connect(pair):
                 jax_xhost.connect(nobody, secret=SECRET)
 
 
-def slowly(matrix):
-    return jax.lax.fori_loop(0, 200, lambda _, m: jnp.tanh(m @ m), matrix)
-
-
-def exhaust_memory(matrix):
-    return jnp.sort(jnp.broadcast_to(matrix[0, :2], (2**23, 2**23, 2)))[0, :8, 0].astype(np.int32)
-
-
 def test_a_source_whose_computation_failed_reaches_the_peer(pair):
     @pair.run
     def _(me):
@@ -135,9 +124,7 @@ def test_a_source_whose_computation_failed_reaches_the_peer(pair):
             pytest.skip("on GPU a failed allocation is raised by the dispatch itself")
         src, dst = me.array(NEW, 0), me.array(OLD, 1)
         if me.rank == 0:
-            # A CPU program allocates once its input is ready, so this fails after its dispatch.
-            matrix = jnp.ones((256, 256))
-            src = jax.jit(exhaust_memory).lower(matrix).compile()(jax.jit(slowly)(matrix))
+            src = out_of_memory(src)
         with pytest.raises(PeerError if me.rank else RuntimeError, match="Out of memory") as caught:
             me.transfer(src, dst)
         if me.rank == 1:

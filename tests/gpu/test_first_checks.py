@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import MIB, assert_equal, over, pattern, pointers
+from harness import MIB, assert_equal, increment, over, pattern, pointers
 
 pytestmark = over("nccl")
 
@@ -30,11 +30,6 @@ def _slowly(x, side, rounds):
 def slowly(me, x, effort=1):
     """A copy of `x` that reads it only after a long chain of matrix products."""
     return _slowly(x, 8192 if me.route.gpu else 256, 40 * effort)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def increment(x):
-    return x + 1
 
 
 def test_results_can_be_read_donated_and_reused(pair):

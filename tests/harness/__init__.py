@@ -50,6 +50,7 @@ from harness.probes import (
     resources,
     stopwatch,
 )
+from harness.programs import increment, out_of_memory, slow_copy
 from harness.routes import DEFAULT, EVERY, HOST, IN_JOB, LINKS, ROUTES, Route, over
 
 __all__ = [
@@ -71,9 +72,12 @@ __all__ = [
     "eventually",
     "holds",
     "in_background",
+    "increment",
+    "out_of_memory",
     "over",
     "pattern",
     "pointers",
     "resources",
+    "slow_copy",
     "stopwatch",
 ]
