@@ -232,27 +232,15 @@ struct Session {
     return TakeError(api.Session_Check(handle, channels.data(), channels.size(), BytesOf(tag)));
   }
 
-  // Does what Transfer._refresh would for those that have ended well. Returns the failed ones, and
-  // a link's, which have an event of their own to ask.
-  nb::list Collect(nb::dict pending) {
-    nb::list others;
+  // The ids of the calls that the core has reported since the last time.
+  nb::list Collect() {
+    nb::list ids;
     JaxXhost_Report reports[64];
     for (size_t count = std::size(reports); count == std::size(reports);) {
       count = api.Session_Collect(handle, reports, std::size(reports), &troubled);
-      for (const JaxXhost_Report& report : std::span(reports, count)) {
-        nb::int_ number(report.user_id);
-        nb::object transfer = nb::borrow(PyDict_GetItem(pending.ptr(), number.ptr()));
-        if (!transfer) continue;
-        if (report.failed || !nb::isinstance<Event>(transfer.attr("_event"))) {
-          others.append(transfer);
-          continue;
-        }
-        transfer.attr("_sources") = nb::none();
-        // That may have let in a thread that has removed it.
-        if (PyDict_DelItem(pending.ptr(), number.ptr()) != 0) PyErr_Clear();
-      }
+      for (const JaxXhost_Report& report : std::span(reports, count)) ids.append(report.user_id);
     }
-    return others;
+    return ids;
   }
 
   nb::tuple NextNotice() {

@@ -29,8 +29,14 @@ class Consumed(Protocol):
     def hand_back(self, event: Event, /) -> Any: ...
 
 
+class Loans(Protocol):
+    """`Sources`, or the list that the bindings make in their place for a routine."""
+
+    def clear(self) -> None: ...
+
+
 class Sources:
-    """While it lives, the bytes at `addresses` stay as they are."""
+    """Until it dies or is cleared, the bytes at `addresses` stay as they are."""
 
     __slots__ = ("__weakref__", "addresses", "holds", "streams", "ties")
 
@@ -39,6 +45,11 @@ class Sources:
         self.holds = holds
         self.ties = ties
         self.streams: Sequence[tuple[int, int, int]] = ()  # What the transfer must wait for.
+
+    def clear(self) -> None:
+        """Ends the loans now, though a traceback or another thread may keep this object alive."""
+        self.holds = None
+        self.addresses = []  # Last: `check_not_lent` must find them until the loans have ended.
 
 
 class Destinations:

@@ -165,6 +165,11 @@ class Pairing:
         if kind == _abi.CLOSED:
             self._watchdog.join()
 
+    def catch_up(self) -> None:
+        """Waits for a thread that is failing a channel's calls, one after the other."""
+        with self._lock:
+            pass
+
     def flush(self) -> None:
         """Cancels the receives that wait here, and waits until the sends have left."""
         with self._lock:

@@ -27,6 +27,7 @@ class Anteroom(Protocol):
     """Holds calls that cannot be given to the core yet, as a link must."""
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None: ...
+    def catch_up(self) -> None: ...
     def flush(self) -> None: ...
     def add_to(self, stats: dict[str, Any]) -> None: ...
 
@@ -51,6 +52,10 @@ class Session:
         self.flushing = self.closed = False
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
         self._taking = threading.RLock()
+        # Several threads may see a transfer end. Each waits for the one that is settling it, or its
+        # caller could go on to donate a source that is still lent, or to miss an error.
+        self._settling = threading.RLock()
+        self._unlogged: collections.deque[str] = collections.deque()
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
         self._thread.start()
         _sessions.append(self)
@@ -86,18 +91,37 @@ class Session:
         return stats
 
     def reap(self) -> None:
-        for transfer in self.native.collect(self.pending):
-            transfer._refresh()
+        """When it returns, each transfer that the core has reported is settled."""
+        with self._settling:
+            for number in self.native.collect():
+                if transfer := self.pending.get(number):
+                    transfer._settle()
+        if self._unlogged:
+            self._log_failures()
+
+    def settle(self, transfer: Transfer) -> None:
+        with self._settling:
+            transfer._settle()
+        if self._unlogged:
+            self._log_failures()
+
+    def _log_failures(self) -> None:
+        """Outside the lock: a thread that holds a log handler's may be asking about a transfer."""
+        with contextlib.suppress(IndexError):
+            while True:
+                logger.error("a transfer failed: %s", self._unlogged.popleft())
 
     def note_failure(self, transfer: Transfer, failure: Failure) -> None:
         code, message, _, cause = failure
         if code != _abi.CANCELLED and cause not in self._unreported:
             self._unreported[cause] = transfer, failure
             if not transfer._waiters:
-                logger.error("a transfer failed: %s", message)
+                self._unlogged.append(message)
 
     def report(self, failure: Failure, dsts: Any) -> TransferError:
         """The exception for a failure. All errors with its cause now count as reported."""
+        if anteroom := self.anteroom:
+            anteroom.catch_up()
         self.reap()
         self._unreported.pop(failure[3], None)
         return make_error(failure, self.labels[failure[2]] if failure[2] >= 0 else None, dsts)
@@ -291,6 +315,8 @@ def _in_forked_child() -> None:
     _forked = _forked or bool(_sessions or closers)
     _inherited = list(_sessions)  # Freeing their arrays here could wait for threads that are gone.
     running, _lock = None, threading.RLock()
+    for session in _sessions:
+        session._settling = threading.RLock()
     _sessions.clear()
     closers.clear()
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jax.profiler import TraceAnnotation
 
 from jax_xhost import _abi
-from jax_xhost._buffers import Consumed, Event
+from jax_xhost._buffers import Consumed, Event, Loans
 from jax_xhost._errors import Failure, TransferError
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Transfer:
         number: int,
         tag: str,
         event: Event,
-        sources: object,
+        sources: Loans | None,
         destinations: Consumed | None,
     ) -> None:
         self._session, self._id, self._tag, self._event = session, number, tag, event
@@ -131,6 +131,11 @@ class Transfer:
 
     def _refresh(self) -> None:
         """Lets go of what the core no longer uses. Any Python thread may call it, at any time."""
+        if self._event.wait(_abi.ENDED, 0) is not False:
+            self._session.settle(self)
+
+    def _settle(self) -> None:
+        """The work of `_refresh`, under the session's lock."""
         outcome = self._event.wait(_abi.ENDED, 0)
         if outcome is False:
             return
@@ -140,5 +145,7 @@ class Transfer:
                 self._session.note_failure(self, outcome)
             if self._event.wait(_abi.RELEASED, 0) is False:
                 return
-        self._sources = None
+        if self._sources is not None:
+            self._sources.clear()
+            self._sources = None
         self._session.pending.pop(self._id, None)

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import json
 import linecache
+import os
 import signal
 import sys
 import traceback
@@ -14,6 +15,7 @@ import jax
 import pytest
 
 import jax_xhost
+from harness import jitter
 from harness.member import Member
 
 # Far above any honest wait on a loaded machine, and below the deadline of a body, so that a hang
@@ -77,6 +79,8 @@ def main():
         import sim
 
         sim.install()
+    if os.environ.get("XHOST_TEST_JITTER"):
+        jitter.install()
     me = Member(setup["rank"], setup["jobs"], setup["host"], connection)
 
     last = False

@@ -1,0 +1,30 @@
+"""Finds races between Python threads, by pausing them at random between the library's lines."""
+
+import pathlib
+import random
+import sys
+import threading
+import time
+
+import jax_xhost
+
+# Those whose state several threads share. Pauses in the others would only cost time.
+_MODULES = ("buffers", "calls", "cuda", "link", "listener", "pairing", "session", "transfer")
+_CHANCE = 0.02
+_LONGEST_PAUSE = 0.002
+
+
+def install():
+    files = {str(pathlib.Path(jax_xhost.__file__).with_name(f"_{name}.py")) for name in _MODULES}
+    draw, sleep = random.Random(0).random, time.sleep
+
+    def on_line(frame, event, argument):
+        if draw() < _CHANCE:
+            sleep(draw() * _LONGEST_PAUSE)
+        return on_line
+
+    def on_call(frame, event, argument):
+        return on_line if frame.f_code.co_filename in files else None
+
+    threading.settrace(on_call)
+    sys.settrace(on_call)
