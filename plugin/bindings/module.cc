@@ -175,11 +175,13 @@ struct Session {
     return Event(args.event);
   }
 
-  Event Submit(const Program& program, uint64_t user_id, std::string_view tag, double timeout,
-               const std::vector<uintptr_t>& sources, const std::vector<uintptr_t>& destinations,
-               const std::vector<Selection>& selections, Claims pages, const Ties& src_pairs,
-               const Ties& dst_pairs,
-               const std::vector<std::tuple<int32_t, int64_t, uintptr_t>>& streams) {
+  // Appends the event to `receipt`. A returned one would be lost to a Ctrl-C that came meanwhile,
+  // and with it the knowledge that the core is using the memory.
+  void Submit(nb::list receipt, uint64_t user_id, std::string_view tag, double timeout,
+              const Program& program, const std::vector<uintptr_t>& sources,
+              const std::vector<uintptr_t>& destinations, const std::vector<Selection>& selections,
+              Claims pages, const Ties& src_pairs, const Ties& dst_pairs,
+              const std::vector<std::tuple<int32_t, int64_t, uintptr_t>>& streams) {
     auto src_ties = Convert<JaxXhost_Tie>(src_pairs), dst_ties = Convert<JaxXhost_Tie>(dst_pairs);
     std::vector<JaxXhost_Dependency> dependencies;
     for (auto [kind, device, stream] : streams) {
@@ -200,12 +202,13 @@ struct Session {
     args.dst_ties = dst_ties.data();
     args.num_dst_ties = dst_ties.size();
     args.user_id = user_id;
-    return Start(args);
+    receipt.append(Start(args));
   }
 
-  Event Repeat(const Taken& taken, uint64_t user_id, std::string_view tag, double timeout) {
-    return Submit(nb::cast<const Program&>(taken.program), user_id, tag, timeout, taken.sources,
-                  taken.destinations, {}, taken.claims, {}, {}, {});
+  void Repeat(nb::list receipt, uint64_t user_id, std::string_view tag, double timeout,
+              const Taken& taken) {
+    Submit(receipt, user_id, tag, timeout, nb::cast<const Program&>(taken.program), taken.sources,
+           taken.destinations, {}, taken.claims, {}, {}, {});
   }
 
   Event Connect(const Program& program, double timeout) {

@@ -46,10 +46,15 @@ class Sources:
         self.ties = ties
         self.streams: Sequence[tuple[int, int, int]] = ()  # What the transfer must wait for.
 
+    def lend_on_gpu(self) -> None:
+        """Has `check_not_lent` refuse the present addresses, until the loans end."""
+        _lent_on_gpu[self] = [address for address in self.addresses if address > 1]
+
     def clear(self) -> None:
         """Ends the loans now, though a traceback or another thread may keep this object alive."""
         self.holds = None
-        self.addresses = []  # Last: `check_not_lent` must find them until the loans have ended.
+        if _lent_on_gpu:
+            _lent_on_gpu.pop(self, None)
 
 
 class Destinations:
@@ -97,15 +102,15 @@ def borrow_on_host(
 
 
 # On GPU, JAX refuses to donate a borrowed array, and would do so halfway through our fences.
-lent_on_gpu: weakref.WeakSet[Sources] = weakref.WeakSet()
+_lent_on_gpu: weakref.WeakKeyDictionary[Sources, list[int]] = weakref.WeakKeyDictionary()
 
 
 def check_not_lent(tree: Tree, leaves: list[Any], addresses: list[int]) -> None:
-    if not lent_on_gpu:
+    if not _lent_on_gpu:
         return
-    lent = {
-        address for sources in list(lent_on_gpu) for address in sources.addresses if address > 1
-    }
+    # Other threads change the dictionary, and only `keyrefs` lists it in one step.
+    living = filter(None, (reference() for reference in _lent_on_gpu.keyrefs()))
+    lent = {address for sources in living for address in _lent_on_gpu.get(sources, ())}
     if lent.isdisjoint(addresses):
         return
     for i in tree.side.held:

@@ -20,7 +20,7 @@ from jax_xhost import (
 )
 from jax_xhost._agreement import differing_axis
 from jax_xhost._aliasing import Ties
-from jax_xhost._buffers import Consumed, Destinations, Sources
+from jax_xhost._buffers import Consumed, Destinations, Loans, Sources
 from jax_xhost._errors import TransferError, reason_of
 from jax_xhost._flatten import flatten
 from jax_xhost._pages import Index, Pages, parse_axis
@@ -131,13 +131,9 @@ def _start(
     except BaseException as error:
         _refuse(session, arrays, dsts, tag, error)
         raise
-    number = next(session.numbers)
-    try:
-        event = submit(session, plan, pages, number, tag, timeout, borrowed, fenced)
-    except (ValueError, RuntimeError, MemoryError) as error:
-        _refuse(session, arrays, dsts, tag, error)
-        raise _not_submitted(session, error, fenced) from error
-    return follow(Transfer(session, number, tag, event, borrowed, fenced), waiters)
+    what = (session, plan, pages, borrowed, fenced)
+    started = _launch(session, arrays, dsts, tag, timeout, borrowed, fenced, submit, what)
+    return follow(started, waiters)
 
 
 def _repeat(session: Session, arrays: Any, dsts: Any, tag: str, timeout: Any) -> Transfer | None:
@@ -156,13 +152,37 @@ def _repeat(session: Session, arrays: Any, dsts: Any, tag: str, timeout: Any) ->
     if taken is None:
         return None
     loans, fenced = taken
+    return _launch(session, arrays, dsts, tag, timeout, loans, fenced, native.repeat, (fenced,))
+
+
+def _launch(
+    session: Session,
+    arrays: Any,
+    dsts: Any,
+    tag: str,
+    timeout: float,
+    loans: Loans | None,
+    fenced: Consumed,
+    how: Callable[..., None],
+    what: tuple[Any, ...],
+) -> Transfer:
+    """Gives a call to the core, and its memory to the session, which keeps it for the core."""
     number = next(session.numbers)
+    receipt: list[_native.Event] = []
     try:
-        event = native.repeat(fenced, number, tag, timeout)
-    except (ValueError, RuntimeError, MemoryError) as error:
+        how(receipt, number, tag, timeout, *what)
+        session.pending[number] = started = Transfer(
+            session, number, tag, receipt[0], loans, fenced
+        )
+    except BaseException as error:
+        if receipt:  # Ctrl-C came too late to stop the call.
+            session.pending[number] = Transfer(session, number, tag, receipt[0], loans, fenced)
+            raise
         _refuse(session, arrays, dsts, tag, error)
-        raise _not_submitted(session, error, fenced) from error
-    return Transfer(session, number, tag, event, loans, fenced)
+        if isinstance(error, ValueError | RuntimeError | MemoryError):
+            raise _not_submitted(session, error, fenced) from error
+        raise
+    return started
 
 
 def _not_submitted(session: Session, error: Exception, fenced: Consumed) -> TransferError:
@@ -226,20 +246,23 @@ def _take_memory(
 
 
 def submit(
-    session: Session,
-    plan: Plan,
-    pages: Pages,
+    receipt: list[_native.Event],
     number: int,
     tag: str,
     timeout: float,
+    session: Session,
+    plan: Plan,
+    pages: Pages,
     src: Sources | None,
     dst: Destinations | None,
-) -> _native.Event:
-    return session.native.submit(
-        plan.program,
+) -> None:
+    """Puts the call's event in `receipt`, where no interruption can lose it."""
+    session.native.submit(
+        receipt,
         number,
         tag,
         timeout,
+        plan.program,
         src.addresses if src else (),
         dst.addresses if dst else (),
         pages.selections,
@@ -251,8 +274,7 @@ def submit(
 
 
 def follow(started: Transfer, waiters: int) -> Transfer:
-    """Hands a transfer to its session, and waits if its channel is full or its GPUs are new."""
-    started._session.pending[started._id] = started
+    """Waits if a new transfer's channel is full, or its GPUs are new to each other."""
     started._waiters = waiters
     try:
         started._refresh()  # Its report may have come before it was there to be found.

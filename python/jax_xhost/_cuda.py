@@ -165,7 +165,7 @@ def borrow(
             addresses.append(shard.unsafe_buffer_pointer() if touched else _NOWHERE)
     sources = _buffers.Sources(addresses, holds, ties)
     sources.streams = streams.dependencies()
-    _buffers.lent_on_gpu.add(sources)
+    sources.lend_on_gpu()
     return sources
 
 

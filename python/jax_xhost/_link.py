@@ -123,22 +123,24 @@ class Link:
                 raise session.report(failure, None if sends else given)
             memory = self._lend(tree, leaves, note, index) if sends else self._consume(tree, leaves)
         except BaseException as error:
-            self._pairing.post(Call(Note(REFUSED, sends, tag, reason=reason_of(error))), failure)
+            refusal = Call(Note(REFUSED, sends, tag, reason=reason_of(error)))
+            self._pairing.post(refusal, failure=failure)
             raise
 
         gathers, sources, destinations, finish = memory
         call = Call(note, timeout, _local_bytes(tree, index, axis))
         number = call.number = next(session.numbers)
 
-        def launch(theirs: Note) -> _native.Event:
+        def launch(theirs: Note, receipt: list[_native.Event]) -> None:
             plan, pages = self._plan(*((note, theirs) if sends else (theirs, note)), gathers)
             if finish:
                 finish(plan, pages)
-            return submit(session, plan, pages, number, tag, timeout, sources, destinations)
+            submit(receipt, number, tag, timeout, session, plan, pages, sources, destinations)
 
         call.launch = launch
-        self._pairing.post(call)
-        return follow(Transfer(session, number, tag, call, sources, destinations), 0)
+        started = Transfer(session, number, tag, call, sources, destinations)
+        self._pairing.post(call, started)
+        return follow(started, 0)
 
     def _plan(self, src: Note, dst: Note, gathers: bool) -> tuple[Plan, Pages]:
         assert src.side is not None and dst.side is not None

@@ -17,10 +17,12 @@ from jax_xhost import _abi, _native
 from jax_xhost._errors import Failure, printable
 from jax_xhost._notes import CALL, FAILED, REFUSED, Note, Reader, Writer
 from jax_xhost._session import Session
+from jax_xhost._transfer import Transfer
 
 _MAX_UNPAIRED_NOTES = 1 << 20
 # How long a waiting caller fetches notes itself, which is faster than another thread's doing so.
 _HURRY_SECONDS = 0.005
+_CLOSED = "the link was closed"
 _causes = itertools.count(1 << 62)  # Clear of the core's.
 
 
@@ -30,7 +32,7 @@ class Call:
     def __init__(self, note: Note, timeout: float = math.inf, size: int = 0) -> None:
         self.note, self.timeout, self.size = note, timeout, size
         self.number = 0
-        self.launch: Callable[[Note], _native.Event] | None = None
+        self.launch: Callable[[Note, list[_native.Event]], None] | None = None
         self.pairing: Pairing | None = None
         self.since = time.monotonic()
         self.admitted = True
@@ -69,18 +71,19 @@ class Call:
 class _Channel:
     """Exists only while it is not idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, failure: Failure | None) -> None:
         self.calls: collections.deque[Call] = collections.deque()
         self.notes: dict[int, collections.deque[Note]] = {}
         self.advanced = 0.0
-        self.failure: Failure | None = None  # Of any call that is made from now on.
+        self.failure = failure  # Of any call that is made from now on.
         self.broken = False  # The failure's turn has come, and the peers have been told.
 
 
 class Pairing:
     def __init__(self, session: Session, peers: range, names: Sequence[str]) -> None:
         self._session, self._peers, self._names = session, peers, names
-        self._lock = threading.Condition(threading.RLock())
+        self._lock = threading.RLock()  # Unlike a condition, it is never left locked by Ctrl-C.
+        self._wake = threading.Condition(self._lock)
         self._writer = Writer()
         self._readers = {peer: Reader(peers) for peer in peers}
         self._channels: dict[tuple[bool, str], _Channel] = {}
@@ -91,6 +94,7 @@ class Pairing:
         self._lost: dict[int, Failure] = {}
         self._next_deadline = math.inf
         self._closed = False
+        self._failure: Failure | None = None  # Of every channel.
         self._watchdog = threading.Thread(target=self._watch, name="jax_xhost link", daemon=True)
         self._watchdog.start()
 
@@ -98,8 +102,8 @@ class Pairing:
         """The error that a new call would meet."""
         with self._lock:
             channel = self._channels.get((sends, tag))
-            if channel and channel.failure:
-                return channel.failure
+            if failure := channel.failure if channel else self._failure:
+                return failure
             for peer, notes in channel.notes.items() if channel and not channel.calls else ():
                 if notes[0].kind == FAILED:
                     return self._heard(peer, notes[0])
@@ -113,26 +117,54 @@ class Pairing:
             channel = self._channels.get((sends, tag))
             return bool(channel and not channel.calls and len(channel.notes) == len(self._peers))
 
-    def post(self, call: Call, failure: Failure | None = None) -> None:
+    def post(
+        self, call: Call, transfer: Transfer | None = None, failure: Failure | None = None
+    ) -> None:
         """Takes the call's turn. With a failure, that is to fail the channel for the peers too."""
-        key = (call.note.sends, call.note.tag)
         with self._lock:
-            if self._closed:
-                raise ValueError("this link is closed; connect again")
-            if failure is None and not (key in self._channels and self._channels[key].failure):
-                self._tell(call.note)
-            channel = self._channels.setdefault(key, _Channel())
-            call.pairing = self
-            self.waiting_calls += 1
-            call.admitted = not key[0] or len(channel.calls) < _abi.MAX_UNFINISHED_SENDS
-            channel.calls.append(call)
-            if failure := channel.failure or failure:
-                self._fail_from(channel, call, failure)
-            self._advance(key)
-            if not call.settled.is_set() and call.since + call.timeout < self._next_deadline:
-                self._next_deadline = call.since + call.timeout
-                self._lock.notify()
+            try:
+                if transfer:  # It keeps the memory, so it must be found before the launch.
+                    self._session.pending[call.number] = transfer
+                self._enqueue(call, failure)
+            except BaseException:
+                self.interrupt()
+                raise
         self._session.take_notices()
+
+    def _enqueue(self, call: Call, failure: Failure | None) -> None:
+        key = (call.note.sends, call.note.tag)
+        channel = self._channels.setdefault(key, _Channel(self._failure))
+        failure = channel.failure or failure
+        if failure is None:
+            self._tell(call.note)
+        call.pairing = self
+        self.waiting_calls += 1
+        call.admitted = not key[0] or len(channel.calls) < _abi.MAX_UNFINISHED_SENDS
+        channel.calls.append(call)
+        if failure:
+            self._fail_from(channel, call, failure)
+        self._advance(key)
+        if not call.settled.is_set() and call.since + call.timeout < self._next_deadline:
+            self._next_deadline = call.since + call.timeout
+            self._wake.notify()
+
+    def interrupt(self) -> None:
+        """Fails every channel, after an exception that may have lost a note or a call's turn.
+
+        Calls that the core has taken go on.
+        """
+        why = "the link was interrupted while it paired calls; close it and connect again"
+        with self._lock:
+            self._failure = self._failure or (_abi.SYSTEM, why, -1, next(_causes))
+            for channel in self._channels.values():
+                channel.calls.clear()
+                channel.failure = channel.failure or self._failure
+            for call in self._pending_calls():
+                if not call.settled.is_set():
+                    self._settle(call, None if call.event else self._failure)
+            self.waiting_calls = 0
+            for key in list(self._channels):
+                self._advance(key)
 
     def hurry(self, done: Callable[[], bool]) -> None:
         """Drives the I/O while calls need notes: briefly, or as long as the latest one moves."""
@@ -145,30 +177,36 @@ class Pairing:
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None:
         with self._lock:
-            if kind == _abi.NOTE and peer in self._readers and peer not in self._lost:
-                try:
-                    self._on_note(peer, self._readers[peer].decode(text))
-                    return
-                except ValueError as error:
-                    why = f"{self._names[peer]} broke the protocol: {printable(str(error))}"
-                    self._lost[peer] = (_abi.PEER_FAILED, why, peer, next(_causes))
-            elif kind == _abi.PEER_LOST and peer in self._readers:
-                # The core's own error has the cause that its failed transfers have.
-                failure = self._session.native.check([(peer, True)], "\0")
-                self._lost.setdefault(peer, failure or (_abi.PEER_FAILED, "lost", peer, 0))
-            elif kind == _abi.CLOSED:
-                self._closed = True
-                self._cancel(lambda call: True)
-                self._lock.notify()
-            for key in list(self._channels):
-                self._advance(key)
+            try:
+                self._take_notice(kind, peer, text)
+            except BaseException:
+                self.interrupt()
+                raise
         if kind == _abi.CLOSED:
             self._watchdog.join()
 
-    def catch_up(self) -> None:
-        """Waits for a thread that is failing a channel's calls, one after the other."""
-        with self._lock:
-            pass
+    def _take_notice(self, kind: int, peer: int, text: bytes) -> None:
+        if kind == _abi.NOTE and peer in self._readers and peer not in self._lost:
+            try:
+                self._on_note(peer, self._readers[peer].decode(text))
+                return
+            except ValueError as error:
+                why = f"{self._names[peer]} broke the protocol: {printable(str(error))}"
+                self._lost[peer] = (_abi.PEER_FAILED, why, peer, next(_causes))
+        elif kind == _abi.PEER_LOST and peer in self._readers:
+            # The core's own error has the cause that its failed transfers have.
+            failure = self._session.native.check([(peer, True)], "\0")
+            self._lost.setdefault(peer, failure or (_abi.PEER_FAILED, "lost", peer, 0))
+        elif kind == _abi.CLOSED:
+            self._closed = True
+            self._wake.notify()
+            self._cancel(lambda call: True)
+            # For a call that another thread has begun, and is yet to post.
+            self._failure = (_abi.CANCELLED, _CLOSED, -1, next(_causes))
+            for channel in self._channels.values():
+                channel.failure = channel.failure or self._failure
+        for key in list(self._channels):
+            self._advance(key)
 
     def flush(self) -> None:
         """Cancels the receives that wait here, and waits until the sends have left."""
@@ -200,7 +238,7 @@ class Pairing:
     def _cancel(self, chosen: Callable[[Call], bool]) -> None:
         for channel in list(self._channels.values()):
             for call in list(filter(chosen, channel.calls)):
-                self.withdraw(call, "the link was closed")
+                self.withdraw(call, _CLOSED)
 
     def withdraw(self, call: Call, why: str = "the transfer was cancelled") -> bool:
         with self._lock:
@@ -214,11 +252,15 @@ class Pairing:
     def _tell(self, note: Note) -> None:
         text = self._writer.encode(note)
         for peer in self._peers:
-            self._session.native.send_note(peer, text)
+            try:
+                self._session.native.send_note(peer, text)
+            except (ValueError, RuntimeError):
+                if not self._session.closed:  # Or the closing thread is about to cancel the call.
+                    raise
 
     def _on_note(self, peer: int, note: Note) -> None:
         key = (not note.sends, note.tag)
-        channel = self._channels.setdefault(key, _Channel())
+        channel = self._channels.setdefault(key, _Channel(self._failure))
         if channel.broken:
             return
         self._unpaired += 1
@@ -235,7 +277,7 @@ class Pairing:
         call.settled.set()
         # Its report from the core may have come before it had the event to look at.
         if transfer := self._session.pending.get(call.number):
-            transfer._refresh()
+            self._session.settle(transfer)
 
     def _fail_from(self, channel: _Channel, first: Call, failure: Failure) -> None:
         """Earlier calls go on."""
@@ -302,46 +344,56 @@ class Pairing:
 
     def _launch(self, call: Call, notes: list[Note]) -> Failure | None:
         assert call.launch is not None
+        receipt: list[_native.Event] = []
         try:
             if any(note != notes[0] for note in notes):
                 raise ValueError("the other job's processes passed different leaves or options")
-            self._latest = call.event = call.launch(notes[0])
+            call.launch(notes[0], receipt)
             return None
-        except (ValueError, TypeError) as error:
-            code, why = (
-                _abi.MISMATCH,
-                f"this job and {self._names[self._peers[0]]} disagree: {error}",
-            )
         except Exception as error:
+            if receipt:  # It is a signal handler's, and came too late to stop the call.
+                raise
             code, why = _abi.SYSTEM, f"{type(error).__name__}: {error}"
-        return code, printable(why), self._peers[0], next(_causes)
+            if isinstance(error, ValueError | TypeError):
+                code = _abi.MISMATCH
+                why = f"this job and {self._names[self._peers[0]]} disagree: {error}"
+            return code, printable(why), self._peers[0], next(_causes)
+        finally:
+            if receipt:
+                self._latest = call.event = receipt[0]
 
     def _watch(self) -> None:
-        with self._lock:
-            while not self._closed:
-                now = time.monotonic()
-                # Calls come and go faster than this thread should wake, so it keeps its time.
-                if self._next_deadline <= now:
-                    self._next_deadline = math.inf
-                for key, channel in list(self._channels.items()):
-                    for call in channel.calls:
-                        deadline = max(call.since, channel.advanced) + call.timeout
-                        if deadline <= now and self._is_moving(key):
-                            channel.advanced = now
-                            deadline = now + call.timeout
-                        if deadline <= now:
-                            self._fail_from(channel, call, self._timeout(channel, call))
-                            self._advance(key)
-                            break
-                        self._next_deadline = min(self._next_deadline, deadline)
-                self._lock.wait(min(self._next_deadline - now, 3600))
+        while not self._closed:
+            with self._lock:
+                if not self._closed:
+                    self._wake.wait(min(self._next_deadline - time.monotonic(), 3600))
+                self._expire()
+            self._session.write_log()
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        # Calls come and go faster than the watchdog should wake, so it keeps its time.
+        if self._next_deadline <= now:
+            self._next_deadline = math.inf
+        for key, channel in list(self._channels.items()):
+            for call in channel.calls:
+                deadline = max(call.since, channel.advanced) + call.timeout
+                if deadline <= now and self._is_moving(key):
+                    channel.advanced = now
+                    deadline = now + call.timeout
+                if deadline <= now:
+                    self._fail_from(channel, call, self._timeout(channel, call))
+                    self._advance(key)
+                    break
+                self._next_deadline = min(self._next_deadline, deadline)
+
+    def _pending_calls(self) -> list[Call]:
+        events = [transfer._event for transfer in list(self._session.pending.values())]
+        return [event for event in events if isinstance(event, Call)]
 
     def _is_moving(self, key: tuple[bool, str]) -> bool:
         """Whether an earlier call of the channel is with the core, under its own deadline."""
-        calls = (transfer._event for transfer in list(self._session.pending.values()))
-        return any(
-            isinstance(c, Call) and c.event and (c.note.sends, c.note.tag) == key for c in calls
-        )
+        return any(c.event and (c.note.sends, c.note.tag) == key for c in self._pending_calls())
 
     def _timeout(self, channel: _Channel, call: Call) -> Failure:
         def describe(note: Note) -> str:
@@ -349,8 +401,7 @@ class Pairing:
             return f"{'send' if note.sends else 'receive'} with {tag}"
 
         peer = next((p for p in self._peers if p not in channel.notes), self._peers[0])
-        calls = (transfer._event for transfer in list(self._session.pending.values()))
-        others = [describe(c.note) for c in calls if isinstance(c, Call) and c is not call]
+        others = [describe(other.note) for other in self._pending_calls() if other is not call]
         message = (
             f"no progress for {call.timeout:g} s on the {describe(call.note)} (waiting for the "
             f"peer's call, from {self._names[peer]}; 0 of {call.size} bytes moved). Check that "

@@ -21,13 +21,14 @@ from jax_xhost._settings import logger
 from jax_xhost._transfer import Transfer
 
 _COUNTERS = ("transfers", "bytes_sent", "bytes_received")
+_MAX_REPORTED = 1024  # Causes to remember. Of an older one, a late error would be raised again.
 
 
 class Anteroom(Protocol):
     """Holds calls that cannot be given to the core yet, as a link must."""
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None: ...
-    def catch_up(self) -> None: ...
+    def interrupt(self) -> None: ...
     def flush(self) -> None: ...
     def add_to(self, stats: dict[str, Any]) -> None: ...
 
@@ -51,11 +52,13 @@ class Session:
         self.numbers = itertools.count(1)
         self.flushing = self.closed = False
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
+        self._reported: dict[int, int] = {}  # By cause, the first transfer that it does not cover.
         self._taking = threading.RLock()
         # Several threads may see a transfer end. Each waits for the one that is settling it, or its
         # caller could go on to donate a source that is still lent, or to miss an error.
         self._settling = threading.RLock()
-        self._unlogged: collections.deque[str] = collections.deque()
+        self._unlogged: collections.deque[tuple[int, str]] = collections.deque()
+        self._finishing = threading.Lock()  # Taken for good by the first thread to close it.
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
         self._thread.start()
         _sessions.append(self)
@@ -71,18 +74,37 @@ class Session:
 
     def take_notices(self) -> None:
         """Handles, in order, those that are there. The caller holds no lock of a link's."""
+        kind, reports = None, False
         with self._taking:
-            while self.native.await_notice(0, False):
-                kind, peer, text = self.native.next_notice()
-                if kind == _abi.CLOSED:
-                    return
-                if kind == _abi.REPORTS:
-                    self.reap()
-                elif kind in (_abi.NOTE, _abi.PEER_LOST) and self.anteroom:
-                    self.anteroom.on_notice(kind, peer, text)
-                elif kind != _abi.NOTE:
-                    level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
-                    logger.log(level, "%s", printable(text.decode(errors="replace")))
+            while kind != _abi.CLOSED and self.native.await_notice(0, False):
+                try:
+                    kind = self._take_notice()
+                except BaseException:
+                    if self.anteroom:
+                        self.anteroom.interrupt()
+                    raise
+                reports = reports or kind == _abi.REPORTS
+        if reports:
+            self.reap()
+        self.write_log()
+
+    def _take_notice(self) -> int:
+        kind, peer, text = self.native.next_notice()
+        if kind in (_abi.NOTE, _abi.PEER_LOST) and self.anteroom:
+            self.anteroom.on_notice(kind, peer, text)
+        elif kind not in (_abi.NOTE, _abi.REPORTS, _abi.CLOSED):
+            level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
+            self._unlogged.append((level, printable(text.decode(errors="replace"))))
+        return kind
+
+    def write_log(self) -> None:
+        """Under none of our locks, which a thread that holds a log handler's may be waiting for."""
+        while self._unlogged:
+            try:
+                level, text = self._unlogged.popleft()
+            except IndexError:
+                return
+            logger.log(level, "%s", text)
 
     def stats(self) -> dict[str, Any]:
         stats = dict(json.loads(self.native.stats()))
@@ -97,34 +119,34 @@ class Session:
                 if transfer := self.pending.get(number):
                     transfer._settle()
         if self._unlogged:
-            self._log_failures()
+            self.write_log()
 
     def settle(self, transfer: Transfer) -> None:
         with self._settling:
             transfer._settle()
-        if self._unlogged:
-            self._log_failures()
-
-    def _log_failures(self) -> None:
-        """Outside the lock: a thread that holds a log handler's may be asking about a transfer."""
-        with contextlib.suppress(IndexError):
-            while True:
-                logger.error("a transfer failed: %s", self._unlogged.popleft())
 
     def note_failure(self, transfer: Transfer, failure: Failure) -> None:
         code, message, _, cause = failure
-        if code != _abi.CANCELLED and cause not in self._unreported:
+        known = cause in self._unreported or transfer._id < self._reported.get(cause, 0)
+        if code != _abi.CANCELLED and not known:
             self._unreported[cause] = transfer, failure
             if not transfer._waiters:
-                self._unlogged.append(message)
+                self._unlogged.append((logging.ERROR, f"a transfer failed: {message}"))
 
     def report(self, failure: Failure, dsts: Any) -> TransferError:
-        """The exception for a failure. All errors with its cause now count as reported."""
-        if anteroom := self.anteroom:
-            anteroom.catch_up()
+        """The exception for a failure. Its cause is now reported for every transfer started so far.
+
+        That includes those which it is yet to reach.
+        """
+        _, _, peer, cause = failure
         self.reap()
-        self._unreported.pop(failure[3], None)
-        return make_error(failure, self.labels[failure[2]] if failure[2] >= 0 else None, dsts)
+        with self._settling:
+            self._unreported.pop(cause, None)
+            if cause:
+                self._reported[cause] = next(self.numbers)
+                if len(self._reported) > _MAX_REPORTED:
+                    del self._reported[next(iter(self._reported))]
+        return make_error(failure, self.labels[peer] if peer >= 0 else None, dsts)
 
     def wait_for_all(self) -> None:
         for transfer in list(self.pending.values()):
@@ -152,21 +174,27 @@ class Session:
         finally:
             self.flushing = self.closed = True
             self.native.close()
-            if self._thread is not threading.current_thread():
-                self._thread.join()
-            self.take_notices()
-            if self.anteroom:
-                self.anteroom.on_notice(_abi.CLOSED, -1, b"")
-            self.anteroom = None
-            self.routines.forget()
-            for transfer in list(self.pending.values()):
-                transfer._refresh()
-            counters = self.stats()
-            _closed_counters.update({name: counters[name] for name in _COUNTERS})
-            with contextlib.suppress(ValueError):
-                _sessions.remove(self)
-            if self._unreported:
-                _closed_with_errors.append(self)
+            if self._finishing.acquire(blocking=False):
+                self._finish()
+
+    def _finish(self) -> None:
+        # A signal handler may have come here from under the lock, for which the thread may wait.
+        interrupting = self._settling._is_owned()  # type: ignore[attr-defined]
+        if self._thread is not threading.current_thread() and not interrupting:
+            self._thread.join()
+        self.take_notices()
+        if self.anteroom:
+            self.anteroom.on_notice(_abi.CLOSED, -1, b"")
+        self.anteroom = None
+        self.routines.forget()
+        for transfer in list(self.pending.values()):
+            transfer._refresh()
+        counters = self.stats()
+        _closed_counters.update({name: counters[name] for name in _COUNTERS})
+        if self._unreported:  # First, so that `synchronize` always finds it in one of the two.
+            _closed_with_errors.append(self)
+        with contextlib.suppress(ValueError):
+            _sessions.remove(self)
 
 
 _lock = threading.RLock()

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_xhost import _abi, _buffers, _compat, _cuda, _packing
+from jax_xhost import _abi, _compat, _cuda, _native, _packing
 from jax_xhost._aliasing import Ties
 from jax_xhost._buffers import Sources
 from jax_xhost._leaf import Side
@@ -52,15 +52,15 @@ def copy_on_host(
     unique = None if index is None else np.unique(index)
     pages = plan.plain_pages or plan.axis.select(unique, unique, False, plan.selectors)
     originals = [sources.addresses[place] for place in places]
-    event = session.native.submit(
-        plan.program, 0, "", math.inf, originals, addresses, *pages, (), (), ()
-    )
+    receipt: list[_native.Event] = []
     try:
-        outcome = event.wait(_abi.RELEASED, math.inf)
+        session.native.submit(
+            receipt, 0, "", math.inf, plan.program, originals, addresses, *pages, (), (), ()
+        )
+        outcome = receipt[0].wait(_abi.RELEASED, math.inf)
     except BaseException:
-        while (
-            event.wait(_abi.RELEASED, 1) is False
-        ):  # It writes to memory that we are about to free.
+        # It writes to memory that we are about to free.
+        while receipt and receipt[0].wait(_abi.RELEASED, 1) is False:
             pass
         raise
     if isinstance(outcome, tuple):
@@ -95,5 +95,5 @@ def hold_on_gpu(
                     kept = np.unique(unique % leaf.shard_shape[a])
                     found[i, place] = _packing.take(shard, kept, a), kept.searchsorted
     sources = Sources(addresses, holds, ties)
-    _buffers.lent_on_gpu.add(sources)
+    sources.lend_on_gpu()
     return sources, lambda i, place: found[i, place]

@@ -133,6 +133,7 @@ class Transfer:
         """Lets go of what the core no longer uses. Any Python thread may call it, at any time."""
         if self._event.wait(_abi.ENDED, 0) is not False:
             self._session.settle(self)
+            self._session.write_log()
 
     def _settle(self) -> None:
         """The work of `_refresh`, under the session's lock."""

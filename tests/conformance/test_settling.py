@@ -1,13 +1,15 @@
 """A caller never overtakes the background thread that is dealing with the end of its transfer."""
 
 import logging
+import sys
 import threading
 import time
 
 import pytest
 
 import jax_xhost
-from harness import DEFAULT, MIB, in_background, increment, over, pattern, pointers
+from harness import DEFAULT, MIB, assert_equal, in_background, increment, over, pattern, pointers
+from jax_xhost import _buffers
 
 pytestmark = over(*DEFAULT, "link-nccl")
 
@@ -81,17 +83,27 @@ def test_a_source_is_free_whoever_still_refers_to_its_loans(pair):
         assert pointers(increment(src)) == before
 
 
+def fail_two_receives(me):
+    """Returns rank 1's first receive. The second fails with it, for the same cause."""
+    if me.rank == 0:
+        me.hear("started")
+        with pytest.raises(ValueError, match="timeout"):
+            me.move(pattern(8), tag="refused", timeout=-1)
+        return None
+    first, _ = [me.move(pattern(8), tag="refused") for _ in range(2)]
+    me.tell("started")
+    return first
+
+
 @pytest.mark.parametrize("asking", ["wait", "synchronize"])
 def test_an_error_is_raised_once_however_slowly_it_is_recorded(pair, asking):
     @pair.run
     def _(me):
         me.greet()
-        if me.rank == 1:
-            stall = stall_failures(me)
-            # The second is in time itself, and fails with its channel.
-            first, _ = [me.move(pattern(8), tag="lonely", timeout=t) for t in (0.5, 60)]
+        stall = stall_failures(me)
+        if first := fail_two_receives(me):
             assert stall.begun.wait(30)
-            with pytest.raises(jax_xhost.TransferTimeout):
+            with pytest.raises(jax_xhost.PeerError):
                 getattr(first, asking, jax_xhost.synchronize)()
             assert stall.over.wait(30)
             jax_xhost.synchronize()
@@ -102,12 +114,12 @@ def test_an_error_is_raised_once_however_slowly_it_is_recorded(pair, asking):
 def test_an_error_is_raised_once_however_slowly_it_reaches_later_calls(pair):
     @pair.run
     def _(me):
-        if me.rank == 1:
-            pairing, stall = me.link._pairing, Stall()
-            settle = pairing._settle
-            pairing._settle = lambda *args: (settle(*args), stall())
-            first, _ = [me.move(pattern(8), tag="lonely", timeout=t) for t in (0.5, 60)]
-            with pytest.raises(jax_xhost.TransferTimeout):
+        pairing, stall = me.link._pairing, Stall()
+        settle = pairing._settle
+        pairing._settle = lambda *args: (settle(*args), stall())
+        if first := fail_two_receives(me):
+            assert stall.begun.wait(30)
+            with pytest.raises(jax_xhost.PeerError):
                 first.wait()
             assert stall.over.wait(30)
             jax_xhost.synchronize()
@@ -122,9 +134,15 @@ def test_a_log_handler_may_wait_for_a_thread_that_asks_about_transfers(pair):
         if me.rank == 1:
             answers, logged = [], threading.Event()
 
+            def ask():
+                jax_xhost.stats()
+                if me.link:
+                    me.link._session.take_notices()  # As every call on a link does.
+                return ended.done()
+
             def emit(record):
                 try:
-                    answers.append(in_background(ended.done).result(10))
+                    answers.append(in_background(ask).result(10))
                 finally:
                     logged.set()
 
@@ -132,11 +150,113 @@ def test_a_log_handler_may_wait_for_a_thread_that_asks_about_transfers(pair):
             handler.emit = emit
             logger.addHandler(handler)
             try:
-                lonely = me.move(pattern(8), tag="lonely", timeout=0.05)
+                first = fail_two_receives(me)
                 assert logged.wait(30)
             finally:
                 logger.removeHandler(handler)
             assert answers == [True]
-            with pytest.raises(jax_xhost.TransferTimeout):
-                lonely.wait()
+            with pytest.raises(jax_xhost.PeerError):
+                first.wait()
+        else:
+            fail_two_receives(me)
         me.barrier()
+
+
+@over("shm")
+def test_a_signal_handler_may_shut_down_in_the_middle_of_settling(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        if me.rank == 1:
+            me.hear("sent")
+            me.move(pattern(8)).wait()
+            jax_xhost.shutdown()
+            return
+        session, reaping = jax_xhost._session.running, threading.Event()
+        me.move(pattern(8))
+        with session._settling:
+            reap = session.reap
+            session.reap = lambda: (reaping.set(), reap())
+            me.tell("sent")
+            assert reaping.wait(30)
+            jax_xhost.shutdown()
+        session._thread.join()
+
+
+@over("link", "link-nccl")
+def test_a_receive_that_close_overtakes_hands_its_destination_back(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        me.barrier()
+        if me.rank == 1:
+            link, values = me.link, pattern(8)
+            consume = link._consume
+            link._consume = lambda *args: (consume(*args), link.close())[0]
+            with pytest.raises(jax_xhost.TransferError, match="closed") as caught:
+                link.receive(me.array(values, 1)).result()
+            assert_equal(caught.value.dsts, values)
+        me.barrier()
+
+
+@over("link")
+def test_two_threads_may_close_a_link_at_once(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        me.barrier()
+        before, both = jax_xhost.stats()["transfers"], threading.Barrier(2)
+        flush = me.link._pairing.flush
+        me.link._pairing.flush = lambda: (flush(), both.wait(30))
+        for thread in [in_background(me.link.close) for _ in range(2)]:
+            thread.result()
+        assert jax_xhost.stats()["transfers"] == before
+
+
+@over("nccl", "link-nccl")
+def test_a_source_that_is_lent_cannot_be_consumed(pair):
+    @pair.run
+    def _(me):
+        if me.route.gpu:
+            pytest.skip("it needs the simulator's pause")
+        import sim
+
+        values = pattern((8, 8))
+        # A link lends the source before it knows that it will send packed copies of it.
+        there = me.sharding([(1, 0), (1, 1)], [None, "x"]) if me.link else 1
+        me.move(values, 0, there).wait()
+        src, dst = me.array(values, 0), me.zeros_like(values, there)
+        if me.rank == 1:
+            me.hear("paused")
+            assert_equal(me.transfer(src, dst), values)
+            return
+        sim.pause()
+        me.tell("paused")
+        transfer = me.start(src, dst)
+        if me.link:
+            assert transfer._event.settled.wait(30)
+        with pytest.raises(ValueError, match="still being sent"):
+            jax_xhost.recycle(src)
+        sim.resume()
+        transfer.wait()
+        jax_xhost.recycle(src)
+
+
+def test_loans_may_begin_and_end_while_another_thread_checks_them():
+    kept = [_buffers.Sources([2 * i], None, ()) for i in range(1, 9)]
+    for sources in kept:
+        sources.lend_on_gpu()
+
+    def meddle(frame, event, argument):
+        kept.append(_buffers.Sources([2], None, ()))
+        kept[-1].lend_on_gpu()
+        assert len(kept) < 10_000
+
+    sys.setprofile(meddle)
+    try:
+        _buffers.check_not_lent(None, [], [1001])
+    finally:
+        sys.setprofile(None)
+        for sources in kept:
+            sources.clear()
+    assert len(kept) > 8

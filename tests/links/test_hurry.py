@@ -18,7 +18,8 @@ def test_a_bounded_wait_ends_while_another_transfer_keeps_moving():
         return moved, 1 << 40
 
     native = types.SimpleNamespace(await_notice=lambda seconds, drive: False)
-    pairing = Pairing(types.SimpleNamespace(native=native), range(1, 2), ["us", "them"])
+    session = types.SimpleNamespace(native=native, write_log=lambda: None)
+    pairing = Pairing(session, range(1, 2), ["us", "them"])
     call = Call(Note(CALL, False, ""), size=1)
     call.pairing, pairing.waiting_calls = pairing, 1
     pairing._latest = types.SimpleNamespace(progress=progress)
