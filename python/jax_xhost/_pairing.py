@@ -165,6 +165,7 @@ class Pairing:
             self.waiting_calls = 0
             for key in list(self._channels):
                 self._advance(key)
+            self._wake.notify()  # The watchdog logs the failures.
 
     def hurry(self, done: Callable[[], bool]) -> None:
         """Drives the I/O while calls need notes: briefly, or as long as the latest one moves."""
@@ -255,7 +256,7 @@ class Pairing:
             try:
                 self._session.native.send_note(peer, text)
             except (ValueError, RuntimeError):
-                if not self._session.closed:  # Or the closing thread is about to cancel the call.
+                if not self._session.flushing:  # Or the closing thread will cancel the call.
                     raise
 
     def _on_note(self, peer: int, note: Note) -> None:

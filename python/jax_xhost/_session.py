@@ -74,17 +74,17 @@ class Session:
 
     def take_notices(self) -> None:
         """Handles, in order, those that are there. The caller holds no lock of a link's."""
-        kind, reports = None, False
+        kind = None
         with self._taking:
-            while kind != _abi.CLOSED and self.native.await_notice(0, False):
+            # Reports come after all else, and are announced again and again until they are reaped.
+            while kind not in (_abi.CLOSED, _abi.REPORTS) and self.native.await_notice(0, False):
                 try:
                     kind = self._take_notice()
                 except BaseException:
                     if self.anteroom:
                         self.anteroom.interrupt()
                     raise
-                reports = reports or kind == _abi.REPORTS
-        if reports:
+        if kind == _abi.REPORTS:
             self.reap()
         self.write_log()
 
@@ -115,9 +115,14 @@ class Session:
     def reap(self) -> None:
         """When it returns, each transfer that the core has reported is settled."""
         with self._settling:
-            for number in self.native.collect():
-                if transfer := self.pending.get(number):
+            try:
+                for number in self.native.collect():
+                    if transfer := self.pending.get(number):
+                        transfer._settle()
+            except BaseException:  # Ctrl-C has lost the reports, which the core gives only once.
+                for transfer in list(self.pending.values()):
                     transfer._settle()
+                raise
         if self._unlogged:
             self.write_log()
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_xhost
 from harness import assert_equal, eventually, over, pattern
-from jax_xhost import _calls, _link, _pairing, _session, _transfer
+from jax_xhost import _abi, _calls, _link, _pairing, _session, _transfer
 
 FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
 FILES = {module.__file__ for module in (_calls, _link, _pairing, _session, _transfer)}
@@ -66,6 +66,25 @@ def test_memory_that_the_core_has_taken_is_kept(pair, prepare):
                     break
             assert 1 < taken < nth
         me.barrier()
+
+
+@over("shm")
+def test_no_report_is_lost(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        session = _session.running
+        for nth in range(12):
+            if me.rank == 1:
+                me.barrier()
+                me.move(FIRST).wait()
+                continue
+            with session._settling:  # So that the background thread leaves the report alone.
+                transfer = me.move(FIRST)
+                me.barrier()
+                assert transfer._event.wait(_abi.RELEASED, 30) is True
+                interrupt(nth, session.reap)
+                eventually(lambda: session.reap() or not session.pending)
 
 
 @over("link")

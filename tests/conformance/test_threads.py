@@ -1,15 +1,28 @@
-"""A caller never overtakes the background thread that is dealing with the end of its transfer."""
+"""Callers and the background threads, held at the places where one could overtake another."""
 
 import logging
 import sys
 import threading
 import time
+from unittest import mock
 
+import jax
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import jax_xhost
-from harness import DEFAULT, MIB, assert_equal, in_background, increment, over, pattern, pointers
-from jax_xhost import _buffers
+from harness import (
+    DEFAULT,
+    MIB,
+    assert_equal,
+    eventually,
+    in_background,
+    increment,
+    over,
+    pattern,
+    pointers,
+)
+from jax_xhost import _abi, _buffers, _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
 
@@ -37,7 +50,7 @@ class SlowLoan:
 
 def stall_failures(me):
     """Stalls the thread that records the session's first failure."""
-    session = me.link._session if me.link else jax_xhost._session.running
+    session = me.link._session if me.link else _session.running
     stall, note_failure = Stall(), session.note_failure
     session.note_failure = lambda *args: (stall(), note_failure(*args))
     return stall
@@ -172,29 +185,36 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_settling(pair):
             me.move(pattern(8)).wait()
             jax_xhost.shutdown()
             return
-        session, reaping = jax_xhost._session.running, threading.Event()
+        session = _session.running
         me.move(pattern(8))
         with session._settling:
-            reap = session.reap
-            session.reap = lambda: (reaping.set(), reap())
             me.tell("sent")
-            assert reaping.wait(30)
+            frames = sys._current_frames
+            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "reap")
             jax_xhost.shutdown()
         session._thread.join()
 
 
 @over("link", "link-nccl")
-def test_a_receive_that_close_overtakes_hands_its_destination_back(pair):
+@pytest.mark.parametrize("stage", ["flushing", "closed"])
+def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
     @pair.run
     def _(me):
         me.greet()
         me.barrier()
         if me.rank == 1:
             link, values = me.link, pattern(8)
+
+            def overtake():
+                link._session.flushing = True
+                link._session.native.flush(30) if stage == "flushing" else link.close()
+
             consume = link._consume
-            link._consume = lambda *args: (consume(*args), link.close())[0]
+            link._consume = lambda *args: (consume(*args), overtake())[0]
+            transfer = link.receive(me.array(values, 1))
+            link.close()
             with pytest.raises(jax_xhost.TransferError, match="closed") as caught:
-                link.receive(me.array(values, 1)).result()
+                transfer.result()
             assert_equal(caught.value.dsts, values)
         me.barrier()
 
@@ -222,14 +242,14 @@ def test_a_source_that_is_lent_cannot_be_consumed(pair):
         import sim
 
         values = pattern((8, 8))
-        # A link lends the source before it knows that it will send packed copies of it.
-        there = me.sharding([(1, 0), (1, 1)], [None, "x"]) if me.link else 1
-        me.move(values, 0, there).wait()
-        src, dst = me.array(values, 0), me.zeros_like(values, there)
+        me.greet()
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
         if me.rank == 1:
             me.hear("paused")
             assert_equal(me.transfer(src, dst), values)
             return
+        if me.link:  # It lends the source before it knows that it will send a packed copy.
+            src = jax.device_put(src, Format(Layout((1, 0)), src.sharding))
         sim.pause()
         me.tell("paused")
         transfer = me.start(src, dst)
@@ -260,3 +280,10 @@ def test_loans_may_begin_and_end_while_another_thread_checks_them():
         for sources in kept:
             sources.clear()
     assert len(kept) > 8
+
+
+def test_reports_are_reaped_though_the_core_keeps_announcing_them():
+    session = mock.Mock(_taking=threading.Lock())
+    session._take_notice.side_effect = [_abi.NOTE, _abi.REPORTS, AssertionError("it spins")]
+    _session.Session.take_notices(session)
+    session.reap.assert_called_once()
