@@ -278,7 +278,7 @@ class Pairing:
         call.settled.set()
         # Its report from the core may have come before it had the event to look at.
         if transfer := self._session.pending.get(call.number):
-            self._session.settle(transfer)
+            transfer._refresh(log=False)
 
     def _fail_from(self, channel: _Channel, first: Call, failure: Failure) -> None:
         """Earlier calls go on."""

@@ -54,9 +54,7 @@ class Session:
         self._unreported: dict[int, tuple[Transfer, Failure]] = {}  # By cause.
         self._reported: dict[int, int] = {}  # By cause, the first transfer that it does not cover.
         self._taking = threading.RLock()
-        # Several threads may see a transfer end. Each waits for the one that is settling it, or its
-        # caller could go on to donate a source that is still lent, or to miss an error.
-        self._settling = threading.RLock()
+        self.settling = threading.RLock()  # Held to end a transfer's loans, or to record its error.
         self._unlogged: collections.deque[tuple[int, str]] = collections.deque()
         self._finishing = threading.Lock()  # Taken for good by the first thread to close it.
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
@@ -113,22 +111,14 @@ class Session:
         return stats
 
     def reap(self) -> None:
-        """When it returns, each transfer that the core has reported is settled."""
-        with self._settling:
-            try:
-                for number in self.native.collect():
-                    if transfer := self.pending.get(number):
-                        transfer._settle()
-            except BaseException:  # Ctrl-C has lost the reports, which the core gives only once.
-                for transfer in list(self.pending.values()):
-                    transfer._settle()
-                raise
-        if self._unlogged:
-            self.write_log()
-
-    def settle(self, transfer: Transfer) -> None:
-        with self._settling:
-            transfer._settle()
+        try:
+            for number in self.native.collect():
+                if transfer := self.pending.get(number):
+                    transfer._refresh()
+        except BaseException:  # Ctrl-C has lost the reports, which the core gives only once.
+            for transfer in list(self.pending.values()):
+                transfer._refresh()
+            raise
 
     def note_failure(self, transfer: Transfer, failure: Failure) -> None:
         code, message, _, cause = failure
@@ -145,7 +135,7 @@ class Session:
         """
         _, _, peer, cause = failure
         self.reap()
-        with self._settling:
+        with self.settling:
             self._unreported.pop(cause, None)
             if cause:
                 self._reported[cause] = next(self.numbers)
@@ -184,7 +174,7 @@ class Session:
 
     def _finish(self) -> None:
         # A signal handler may have come here from under the lock, for which the thread may wait.
-        interrupting = self._settling._is_owned()  # type: ignore[attr-defined]
+        interrupting = self.settling._is_owned()  # type: ignore[attr-defined]
         if self._thread is not threading.current_thread() and not interrupting:
             self._thread.join()
         self.take_notices()
@@ -349,7 +339,7 @@ def _in_forked_child() -> None:
     _inherited = list(_sessions)  # Freeing their arrays here could wait for threads that are gone.
     running, _lock = None, threading.RLock()
     for session in _sessions:
-        session._settling = threading.RLock()
+        session.settling = threading.RLock()
     _sessions.clear()
     closers.clear()
 

@@ -129,24 +129,27 @@ class Transfer:
         kept = None if self._returned else self._destinations
         return self._session.report(failure, kept and kept.as_they_are())
 
-    def _refresh(self) -> None:
-        """Lets go of what the core no longer uses. Any Python thread may call it, at any time."""
-        if self._event.wait(_abi.ENDED, 0) is not False:
-            self._session.settle(self)
-            self._session.write_log()
+    def _refresh(self, log: bool = True) -> None:
+        """Settles it, if it has ended. Any Python thread may call this, at any time.
 
-    def _settle(self) -> None:
-        """The work of `_refresh`, under the session's lock."""
+        Several may at once. Each waits for the one that is ahead, or its caller could go on to
+        donate a source that is still lent, or to miss an error.
+        """
         outcome = self._event.wait(_abi.ENDED, 0)
         if outcome is False:
             return
+        session = self._session
         if outcome is not True:
-            if not self._noted:
-                self._noted = True
-                self._session.note_failure(self, outcome)
+            with session.settling:
+                if not self._noted:
+                    session.note_failure(self, outcome)
+                    self._noted = True
+            if log:
+                session.write_log()
             if self._event.wait(_abi.RELEASED, 0) is False:
                 return
-        if self._sources is not None:
-            self._sources.clear()
+        if (sources := self._sources) is not None:
+            with session.settling:
+                sources.clear()
             self._sources = None
-        self._session.pending.pop(self._id, None)
+        session.pending.pop(self._id, None)

@@ -187,10 +187,10 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_settling(pair):
             return
         session = _session.running
         me.move(pattern(8))
-        with session._settling:
+        with session.settling:
             me.tell("sent")
             frames = sys._current_frames
-            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "reap")
+            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "_refresh")
             jax_xhost.shutdown()
         session._thread.join()
 

@@ -79,7 +79,7 @@ def test_no_report_is_lost(pair):
                 me.barrier()
                 me.move(FIRST).wait()
                 continue
-            with session._settling:  # So that the background thread leaves the report alone.
+            with session._taking:  # So that the background thread leaves the report alone.
                 transfer = me.move(FIRST)
                 me.barrier()
                 assert transfer._event.wait(_abi.RELEASED, 30) is True
