@@ -10,7 +10,8 @@ import jax
 from jax._src import distributed
 
 import jax_xhost
-from harness import HOST, MIB, assert_equal, over, pattern, resources
+import sim
+from harness import HOST, MIB, assert_equal, eventually, over, own_threads, pattern, resources
 
 TRANSFERS = int(os.environ.get("JAX_XHOST_TEST_SOAK", "3000"))
 WINDOW = 20  # transfers in flight, half in each direction
@@ -48,8 +49,12 @@ def test_a_new_tag_for_every_transfer_leaks_nothing(pair):
         assert_equal(dsts[1 - me.rank], values)
         assert counts_after == counts_before
         assert (after.descriptors, after.mappings) == (before.descriptors, before.mappings)
-        assert after.threads <= before.threads + 2  # JAX's gRPC pool breathes
+        assert after.threads == before.threads != []
         assert after.memory - before.memory < 2 * MIB
+        if me.route.simulated:
+            # How many calls wait at once depends on the load. Each of them has a stream, and so do
+            # the two lanes and the compute stream; one more is spare.
+            assert sim.leaks()["streams"] <= WINDOW + 4
 
     pair.run(body, deadline=120 + TRANSFERS / 50)
 
@@ -64,12 +69,13 @@ def test_shutdown_releases_everything(pair):
             busy, keys = resources(), store_keys()
             me.barrier()
             jax_xhost.shutdown()
+            eventually(lambda: not own_threads())  # The kernel lists a joined thread a bit longer.
             return busy, resources(), keys
 
         (busy, first, first_keys), *_, (_, last, last_keys) = [cycle() for _ in range(8)]
         assert last.descriptors == first.descriptors < busy.descriptors
         assert last.mappings == first.mappings
-        assert last.threads <= first.threads + 2
+        assert {"jax_xhost", "xhost-engine"} <= set(busy.threads)
         assert last_keys == first_keys
 
 

@@ -47,6 +47,7 @@ from harness.probes import (
     compilations,
     eventually,
     in_background,
+    own_threads,
     resources,
     stopwatch,
 )
@@ -75,6 +76,7 @@ __all__ = [
     "increment",
     "out_of_memory",
     "over",
+    "own_threads",
     "pattern",
     "pointers",
     "resources",

@@ -85,15 +85,25 @@ def status_bytes(field):
     return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
 
 
+def own_threads():
+    """The names of the library's threads. JAX's pools and the simulator's grow under load."""
+    names = [thread.name for thread in threading.enumerate() if thread.name.startswith("jax_xhost")]
+    for task in pathlib.Path("/proc/self/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
+            if (name := (task / "comm").read_text().strip()).startswith("xhost-"):
+                names.append(name)
+    return sorted(names)
+
+
 def resources():
-    """This process's descriptors, threads, shared mappings and resident bytes, without garbage."""
+    """The process's descriptors, shared mappings and resident bytes, and the library's threads."""
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
     return types.SimpleNamespace(
         descriptors=len(os.listdir("/proc/self/fd")),
-        threads=len(os.listdir("/proc/self/task")),
+        threads=own_threads(),
         mappings=sum(line.split()[1] == "rw-s" for line in maps),
         memory=status_bytes("VmRSS"),
     )

@@ -11,8 +11,10 @@ from harness import (
     MIB,
     assert_equal,
     captured_logs,
+    eventually,
     in_background,
     over,
+    own_threads,
     pattern,
     resources,
     stopwatch,
@@ -205,6 +207,7 @@ def test_a_closed_link_fails_calls_on_both_ends(pair, closing):
 def test_200_connects_and_closes_leak_nothing(pair):
     def body(me):
         with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:
+            idle = own_threads()
             address = me.gather(listener.address)[0]
 
             def cycles(count):
@@ -215,14 +218,13 @@ def test_200_connects_and_closes_leak_nothing(pair):
                         with listener.accept() as link:
                             use(me, link)
                 me.barrier()
-                time.sleep(0.1)
+                eventually(lambda: own_threads() == idle)
                 return resources()
 
             before, after = cycles(20), cycles(200)
         print(f"{before} to {after}")
-        assert after.descriptors <= before.descriptors + 2  # the last link may still be closing
+        assert after.descriptors <= before.descriptors
         assert after.mappings <= before.mappings
-        assert after.threads <= before.threads
         assert after.memory - before.memory < 2 * MIB
 
     pair.run(body, deadline=300)
