@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import gc
 import logging
-import os
 import pathlib
 import threading
 import time
@@ -95,6 +94,19 @@ def own_threads():
     return sorted(names)
 
 
+def lasting_descriptors():
+    """Numbers and targets, without those that some thread has open only for a moment."""
+
+    def look():
+        for path in pathlib.Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                yield int(path.name), str(path.readlink())
+
+    first = set(look())
+    time.sleep(0.1)
+    return first.intersection(look())
+
+
 def resources():
     """The process's descriptors, shared mappings and resident bytes, and the library's threads."""
     gc.collect()
@@ -102,7 +114,7 @@ def resources():
         trim(0)
     maps = pathlib.Path("/proc/self/maps").read_text().splitlines()
     return types.SimpleNamespace(
-        descriptors=len(os.listdir("/proc/self/fd")),
+        descriptors=lasting_descriptors(),
         threads=own_threads(),
         mappings=sum(line.split()[1] == "rw-s" for line in maps),
         memory=status_bytes("VmRSS"),

@@ -223,7 +223,7 @@ def test_200_connects_and_closes_leak_nothing(pair):
 
             before, after = cycles(20), cycles(200)
         print(f"{before} to {after}")
-        assert after.descriptors <= before.descriptors
+        assert len(after.descriptors) <= len(before.descriptors)
         assert after.mappings <= before.mappings
         assert after.memory - before.memory < 2 * MIB
 
