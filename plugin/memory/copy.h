@@ -11,8 +11,8 @@ inline constexpr uint64_t kPackBytes = 64 << 10;
 // Destinations from this size on would push more out of the cache than they leave in it.
 inline constexpr size_t kBulkBytes = 8 << 20;
 
-// memcpy into memory that another core has just read. Ordinary stores would first fetch each line
-// from that core, which halves the rate between cores that share no cache; a string move does not.
+// memcpy, through the cache, into memory that another core has just read. Ordinary stores would
+// first fetch each line from that core; on some processors a string move does not.
 void SharedCopy(char* out, const char* in, size_t bytes);
 
 // memcpy that bypasses the cache where the processor can, and so does not read `out` first.

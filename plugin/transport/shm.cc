@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "memory/copy.h"
+#include "memory/ring_filler.h"
 
 namespace xhost {
 namespace {
@@ -97,7 +98,8 @@ class SharedRings::RingStream final : public Stream {
 
   size_t Write(std::span<const iovec> spans) override {
     size_t count = Walk(out_, written_, Writable(), spans,
-                        [](char* in, char* out, size_t length) { SharedCopy(out, in, length); });
+                        [&](char* in, char* out, size_t bytes) { filler_.Copy(out, in, bytes); });
+    filler_.Finish();
     room_ -= count;
     Publish(out_.written, written_ += count, out_.reader_sleeps);
     return count;
@@ -137,6 +139,7 @@ class SharedRings::RingStream final : public Stream {
   Fd socket_;
   Ring& out_;
   Ring& in_;
+  RingFiller filler_;
   uint64_t written_ = 0;
   uint64_t read_ = 0;
   size_t filled_ = 0;  // Both are lower bounds, which spares reading the peer's cache lines.
