@@ -22,6 +22,8 @@ from jax_xhost._transfer import Transfer
 _MAX_UNPAIRED_NOTES = 1 << 20
 # How long a waiting caller fetches notes itself, which is faster than another thread's doing so.
 _HURRY_SECONDS = 0.005
+# With this much left to move, a caller's trips to Python cost more than the thread hop they save.
+_UNHURRIED_BYTES = 16 << 20
 _CLOSED = "the link was closed"
 _causes = itertools.count(1 << 62)  # Clear of the core's.
 
@@ -168,12 +170,15 @@ class Pairing:
             self._wake.notify()  # The watchdog logs the failures.
 
     def hurry(self, done: Callable[[], bool]) -> None:
-        """Drives the I/O while calls need notes: briefly, or as long as the latest one moves."""
+        """Drives the I/O while calls need notes: briefly, or while a small latest one moves."""
         until, seen = time.monotonic() + _HURRY_SECONDS, None
         while self.waiting_calls and not done() and time.monotonic() < until:
             if self._session.native.await_notice(_HURRY_SECONDS / 10, True):
                 self._session.take_notices()
             elif self._latest and seen != (seen := self._latest.progress()):
+                moved, total = seen
+                if total - moved >= _UNHURRIED_BYTES:
+                    return
                 until = time.monotonic() + _HURRY_SECONDS
 
     def on_notice(self, kind: int, peer: int, text: bytes) -> None:
