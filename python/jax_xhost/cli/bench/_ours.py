@@ -81,6 +81,10 @@ class Link(Method):
 
     def load(self, sources: Leaves) -> None:
         self._source = sources[0] if self.context.serves else self._dst
+        # The far end answers with new values from the second round trip on.
+        steps = (self.send, self.receive)
+        for step in steps if self.context.serves else reversed(steps):
+            step()
 
     def send(self) -> None:
         if self.context.serves:
@@ -102,13 +106,20 @@ class Link(Method):
 
 
 def echo(address: str, nbytes: int, transport: str) -> None:
-    """The far end of `Link`. Its two arrays take turns, so it never writes the one being sent."""
+    """The far end of `Link`. Its two arrays change places only when new values arrive.
+
+    Like every other method, it thus sends from memory that it has not just written.
+    """
     jax_xhost.configure(transport=transport)
-    [spare], [held] = (_data.destinations(flat(nbytes)) for _ in range(2))
+    [source], [dst] = (_data.destinations(flat(nbytes)) for _ in range(2))
+    differ = jax.jit(lambda a, b: a[0] != b[0])
     with (
         contextlib.suppress(jax_xhost.PeerError),
         jax_xhost.connect(address, secret=os.environ[_SECRET_VARIABLE]) as link,
     ):
         while True:
-            spare, held = held, link.receive(spare).result()
-            link.send(held)
+            dst = link.receive(dst).result()
+            sent = link.send(source)
+            if differ(dst, source):
+                sent.wait()
+                source, dst = dst, source
