@@ -5,6 +5,7 @@ and gives the result the same memory, unless NumPy or another transfer can see t
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,19 @@ def allocate_like(shard: Any, size: int) -> Any:
     )
 
 
+def in_batches(members: list[int], type_of: Callable[[int], str]) -> list[list[int]]:
+    """Whole batches of one type, which repeat and so compile once, and then the remainders."""
+    whole: list[int] = []
+    remainders: list[int] = []
+    for _, group in itertools.groupby(sorted(members, key=type_of), type_of):
+        alike = list(group)
+        cut = len(alike) - len(alike) % BATCH
+        whole += alike[:cut]
+        remainders += alike[cut:]
+    ordered = whole + remainders
+    return [ordered[start : start + BATCH] for start in range(0, len(ordered), BATCH)]
+
+
 class Fence:
     """How to fence the leaves of one tree."""
 
@@ -76,10 +90,8 @@ class Fence:
         self._tree, self._ties = tree, ties
         self.batches: list[tuple[Any, list[int]]] = []
         for where, members in groups.items():
-            # Like with like, so that batches repeat and compile once.
-            members.sort(key=lambda i: tree.side.leaves[i].type_text)
-            for start in range(0, len(members), BATCH):
-                self.batches.append((_program(where), members[start : start + BATCH]))
+            for batch in in_batches(members, lambda i: tree.side.leaves[i].type_text):
+                self.batches.append((_program(where), batch))
         self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
         # The results of one program are ready together.
         self._awaited = [members[0] for _, members in self.batches]
