@@ -171,7 +171,7 @@ class Pairing:
 
     def hurry(self, done: Callable[[], bool]) -> None:
         """Drives the I/O while calls need notes: briefly, or while a small latest one moves."""
-        until, seen = time.monotonic() + _HURRY_SECONDS, None
+        until, seen = time.monotonic() + _HURRY_SECONDS, (0, 0)
         while self.waiting_calls and not done() and time.monotonic() < until:
             if self._session.native.await_notice(_HURRY_SECONDS / 10, True):
                 self._session.take_notices()
