@@ -8,7 +8,7 @@ import time
 from jax_xhost.cli._arguments import KIB, MIB, format_size
 from jax_xhost.cli.bench import _data, _pingpong
 from jax_xhost.cli.bench._cases import flat
-from jax_xhost.cli.bench._method import Context, Method, Unavailable
+from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._results import Result, Row, skipped
 
@@ -30,7 +30,7 @@ def measure(context: Context, nbytes: int) -> Result:
             rows.append(skipped(name, reason))
             continue
         method.load(_data.sources(case, _pingpong.TIMED_SEED))
-        _pingpong.play(method, 2)
+        play(method, 2)
         row = {"method": name, "bytes": nbytes, **_alone_and_together(context, method)}
         row["wrong"] = _pingpong.count_wrong(method, _data.sources(case, _pingpong.CHECKED_SEED))
         method.close()
@@ -52,7 +52,7 @@ def measure(context: Context, nbytes: int) -> Result:
 def _alone_and_together(context: Context, method: Method) -> Row:
     options, team = context.options, context.team
     team.barrier()
-    estimate = team.gather(min(_pingpong.play(method, 20), default=0.0))[0]
+    estimate = team.gather(min(play(method, 20), default=0.0))[0]
     trips = math.ceil(options.seconds / options.rounds / estimate)
     rates: dict[int, list[float]] = {1: [], team.size // 2: []}
     for _ in range(options.rounds):
@@ -71,7 +71,7 @@ def _rate(context: Context, method: Method, pairs: int, trips: int) -> float:
     context.team.barrier()
     if context.me < 2 * pairs:
         start = time.monotonic()
-        _pingpong.play(method, trips)
+        play(method, trips)
         span = start, time.monotonic()
     context.team.barrier()
     starts, ends = zip(*filter(None, context.team.gather(span)), strict=True)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import time
 
 from jax_xhost.cli._team import Team
 from jax_xhost.cli.bench._cases import Case
@@ -73,3 +74,20 @@ class Method(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Releases what `__init__` opened."""
+
+
+def play(method: Method, trips: int) -> list[float]:
+    """Makes round trips. The serving process gets the seconds that each took."""
+    send, receive, clock = method.send, method.receive, time.perf_counter
+    if not method.context.serves:
+        for _ in range(trips):
+            receive()
+            send()
+        return []
+    times = []
+    for _ in range(trips):
+        start = clock()
+        send()
+        receive()
+        times.append(clock() - start)
+    return times

@@ -12,7 +12,7 @@ from jax_xhost.cli._launcher import Job, function
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case, flat
 from jax_xhost.cli.bench._data import Leaves
-from jax_xhost.cli.bench._method import Context, Method, Unavailable, address_of
+from jax_xhost.cli.bench._method import Context, Method, Unavailable, address_of, play
 
 _SECRET_VARIABLE = "JAX_XHOST_BENCH_SECRET"
 
@@ -81,10 +81,7 @@ class Link(Method):
 
     def load(self, sources: Leaves) -> None:
         self._source = sources[0] if self.context.serves else self._dst
-        # The far end answers with new values from the second round trip on.
-        steps = (self.send, self.receive)
-        for step in steps if self.context.serves else reversed(steps):
-            step()
+        play(self, 1)  # The far end answers with new values from the second round trip on.
 
     def send(self) -> None:
         if self.context.serves:

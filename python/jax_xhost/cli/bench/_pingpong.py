@@ -14,7 +14,7 @@ import numpy as np
 import jax_xhost
 from jax_xhost.cli.bench import _ceilings, _data, _lanes, _ours, _peers
 from jax_xhost.cli.bench._cases import Case, Group
-from jax_xhost.cli.bench._method import Context, Method, Unavailable
+from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
 from jax_xhost.cli.bench._options import CEILINGS, JAX_METHODS
 from jax_xhost.cli.bench._results import Result, Row, skipped
 
@@ -43,23 +43,6 @@ def start_afresh() -> None:
     jax_xhost.shutdown()
     jax.clear_caches()
     gc.collect()
-
-
-def play(method: Method, trips: int) -> list[float]:
-    """Makes round trips. The serving process gets the seconds that each took."""
-    send, receive, clock = method.send, method.receive, time.perf_counter
-    if not method.context.serves:
-        for _ in range(trips):
-            receive()
-            send()
-        return []
-    times = []
-    for _ in range(trips):
-        start = clock()
-        send()
-        receive()
-        times.append(clock() - start)
-    return times
 
 
 def count_wrong(method: Method, sources: _data.Leaves) -> int:
