@@ -7,10 +7,10 @@ import math
 import numpy as np
 import pytest
 
-from jax_xhost import _pieces as p
-from jax_xhost._leaf import Leaf, Side
-from jax_xhost._plan import plan_call
-from jax_xhost._routes import Place, Tiling
+from jax_xhost._plan import _pieces as p
+from jax_xhost._plan._plan import plan_call
+from jax_xhost._tree._leaf import Leaf, Side
+from jax_xhost._tree._tiling import Place, Tiling
 
 
 def device(process, index):

@@ -15,7 +15,7 @@
 #include <span>
 
 #include "bindings/program.h"
-#include "bindings/routine.h"
+#include "bindings/repeat.h"
 
 namespace xhost::bindings {
 namespace {
@@ -258,15 +258,15 @@ struct Session {
 };
 
 void BindPrograms(nb::module_& m) {
-  nb::class_<Side>(m, "Side").def(
-      "__init__", [](Side* self, std::vector<int64_t> shape, std::vector<int64_t> strides,
+  nb::class_<Buffers>(m, "Buffers").def(
+      "__init__", [](Buffers* self, std::vector<int64_t> shape, std::vector<int64_t> strides,
                      bool row_major, bool packed, int32_t mode, nb::bytes table) {
         if (shape.size() != strides.size()) throw nb::value_error("one stride per dimension");
-        new (self) Side{shape, strides, row_major, packed, mode, {table.c_str(), table.size()}};
+        new (self) Buffers{shape, strides, row_major, packed, mode, {table.c_str(), table.size()}};
       });
   nb::class_<LeafProgram>(m, "LeafProgram")
-      .def("__init__", [](LeafProgram* self, Matrix pieces, int bits, int axis, const Side& src,
-                          const Side& dst) {
+      .def("__init__", [](LeafProgram* self, Matrix pieces, int bits, int axis, const Buffers& src,
+                          const Buffers& dst) {
         if (pieces.shape(1) != kExtents + src.shape.size() ||
             src.shape.size() != dst.shape.size()) {
           throw nb::value_error("the ranks differ");
@@ -357,7 +357,7 @@ void BindSession(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Cached plans live as long as the process.
   BindPrograms(m);
-  BindRoutines(m);
+  BindRepeats(m);
   BindEvent(m);
   BindSession(m);
   m.attr("PROTOCOL_VERSION") = api.protocol_version;

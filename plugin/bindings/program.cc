@@ -78,7 +78,7 @@ Expansion::Expansion(const Program& program, const std::vector<uintptr_t>* sourc
   }
 }
 
-JaxXhost_Memory Expansion::Describe(const LeafProgram& leaf, const Side& side, uintptr_t address,
+JaxXhost_Memory Expansion::Describe(const LeafProgram& leaf, const Buffers& side, uintptr_t address,
                                     int64_t offset, const int64_t* extents, const int64_t* indices,
                                     bool adds) {
   size_t rank = side.shape.size();

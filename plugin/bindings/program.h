@@ -33,7 +33,7 @@ enum Column {
 };
 
 // The buffers of one side of a leaf.
-struct Side {
+struct Buffers {
   std::vector<int64_t> shape;
   std::vector<int64_t> strides;
   bool row_major;
@@ -46,7 +46,7 @@ struct LeafProgram {
   Matrix pieces;
   int32_t bits;
   int32_t axis;
-  Side src, dst;
+  Buffers src, dst;
 };
 
 struct Program {
@@ -73,7 +73,7 @@ class Expansion {
   std::vector<JaxXhost_Spec> specs;
 
  private:
-  JaxXhost_Memory Describe(const LeafProgram& leaf, const Side& side, uintptr_t address,
+  JaxXhost_Memory Describe(const LeafProgram& leaf, const Buffers& side, uintptr_t address,
                            int64_t offset, const int64_t* extents, const int64_t* indices,
                            bool adds);
 

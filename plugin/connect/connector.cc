@@ -50,9 +50,9 @@ void Connector::Forget(int peer) {
   });
 }
 
-void Connector::WantLanes(int peer, int count) {
+void Connector::WantStripes(int peer, int count) {
   inbox_.Post([=, this] {
-    contacts_[peer].lanes_to_dial = count;
+    contacts_[peer].stripes_to_dial = count;
     if (!contacts_[peer].card) directory_.Want(peer);
   });
 }
@@ -120,9 +120,9 @@ bool Connector::ContinueAccept(Incoming& guest) {
 void Connector::Admit(Incoming& guest) {
   const Hello& hello = guest.hello;
   auto answer = [&](const Magic& verdict) { return SendWithFd(guest.socket, verdict, {}); };
-  if (hello.lane != Hello::kMain) {
+  if (hello.stripe != Hello::kMain) {
     if (guest.local || !answer(kAccepted)) return;
-    events_.LaneConnected(hello.from, Direction::kReceive, hello.lane,
+    events_.StripeConnected(hello.from, Direction::kReceive, hello.stripe,
                           MakeTcpStream(std::move(guest.socket)));
     return;
   }

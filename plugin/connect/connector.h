@@ -23,7 +23,7 @@ class Connector {
   class Events {
    public:
     virtual void Connected(int peer, std::unique_ptr<Stream> stream, int stripes) = 0;
-    virtual void LaneConnected(int peer, Direction, int index, std::unique_ptr<Stream>) = 0;
+    virtual void StripeConnected(int peer, Direction, int index, std::unique_ptr<Stream>) = 0;
     // With `final`, the peer will never be reached; otherwise we keep trying.
     virtual void Unreachable(int peer, std::string why, bool final) = 0;
     virtual void Log(JaxXhost_NoticeKind level, std::string text) = 0;
@@ -37,21 +37,21 @@ class Connector {
 
   void Want(int peer);
   void Forget(int peer);  // Stops trying, until the next Want.
-  void WantLanes(int peer, int count);
+  void WantStripes(int peer, int count);
 
  private:
   struct Contact {
     std::optional<Card> card;
     bool wanted = false;
     bool connected = false;
-    int lanes_to_dial = 0;
+    int stripes_to_dial = 0;
     std::string no_shm;  // Why not, once that is known.
     Time retry_at{};
     Duration pause = 10ms;
   };
   struct Outgoing {
     int peer;
-    int lane;
+    int stripe;
     Fd socket;
     Fd memory;
     std::optional<SharedRings> rings;
@@ -74,7 +74,7 @@ class Connector {
   // Dialing.
   void OnCard(int peer, const std::string& text);
   Time StartDueDials();
-  void StartDial(int peer, int lane);
+  void StartDial(int peer, int stripe);
   bool ContinueDial(Outgoing& dial);  // These return whether the handshake is over.
   void DialFailed(const Outgoing& dial, int error);
   void GiveUp(int peer, std::string why);

@@ -35,7 +35,7 @@ Time Connector::StartDueDials() {
   Time wake = now + 1h;
   for (auto& [peer, contact] : contacts_) {
     if (!contact.card) continue;
-    while (contact.lanes_to_dial) StartDial(peer, --contact.lanes_to_dial);
+    while (contact.stripes_to_dial) StartDial(peer, --contact.stripes_to_dial);
     if (!contact.wanted || IsDialing(peer)) continue;
     if (contact.retry_at <= now) StartDial(peer, Hello::kMain);
     if (contact.wanted && !IsDialing(peer)) wake = std::min(wake, contact.retry_at);
@@ -43,10 +43,10 @@ Time Connector::StartDueDials() {
   return wake;
 }
 
-void Connector::StartDial(int peer, int lane) {
+void Connector::StartDial(int peer, int stripe) {
   Contact& contact = contacts_[peer];
-  Outgoing dial{peer, lane, {}, {}, {}};
-  if (lane == Hello::kMain && contact.no_shm.empty()) {
+  Outgoing dial{peer, stripe, {}, {}, {}};
+  if (stripe == Hello::kMain && contact.no_shm.empty()) {
     auto memory = SharedRings::Allocate();
     auto rings = memory ? SharedRings::Map(*memory, true) : memory.error();
     if (rings) {
@@ -56,7 +56,7 @@ void Connector::StartDial(int peer, int lane) {
       contact.no_shm = rings.error().message;
     }
   }
-  if (!dial.rings && lane == Hello::kMain) {
+  if (!dial.rings && stripe == Hello::kMain) {
     if (options_.transport == "shm" || contact.card->transport == "shm") {
       return GiveUp(peer, Cat("the transport is set to 'shm', but ", contact.no_shm,
                               "; use 'auto' on both to allow TCP"));
@@ -76,7 +76,7 @@ void Connector::StartDial(int peer, int lane) {
 bool Connector::ContinueDial(Outgoing& dial) {
   Contact& contact = contacts_[dial.peer];
   if (!dial.greeted) {
-    Hello hello{.from = options_.rank, .lane = dial.lane, .stripes = options_.stripes};
+    Hello hello{.from = options_.rank, .stripe = dial.stripe, .stripes = options_.stripes};
     contact.card->token.copy(hello.token.data(), kTokenBytes);
     int error = DialResult(dial.socket);
     dial.greeted =
@@ -93,8 +93,8 @@ bool Connector::ContinueDial(Outgoing& dial) {
     contact.no_shm = "the peer cannot map shared memory";
   } else if (dial.answer != kAccepted) {
     DialFailed(dial, dial.answer == kCrossed ? EALREADY : ECONNRESET);
-  } else if (dial.lane != Hello::kMain) {
-    events_.LaneConnected(dial.peer, Direction::kSend, dial.lane,
+  } else if (dial.stripe != Hello::kMain) {
+    events_.StripeConnected(dial.peer, Direction::kSend, dial.stripe,
                           MakeTcpStream(std::move(dial.socket)));
   } else {
     contact.connected = true;
@@ -110,7 +110,7 @@ bool Connector::ContinueDial(Outgoing& dial) {
 void Connector::DialFailed(const Outgoing& dial, int error) {
   Contact& contact = contacts_[dial.peer];
   std::string why = SystemError("connecting to " + contact.card->address.ToString(), error).message;
-  if (dial.lane != Hello::kMain) {
+  if (dial.stripe != Hello::kMain) {
     events_.Log(JaxXhost_NoticeDebug, "going on with fewer stripes: " + why);
   } else if (dial.rings && error != EAGAIN && error != EALREADY && error != ECONNRESET &&
              error != EPIPE) {

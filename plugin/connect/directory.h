@@ -7,7 +7,7 @@
 #include <string>
 #include <thread>
 
-#include "engine/options.h"
+#include "connect/options.h"
 
 namespace xhost {
 

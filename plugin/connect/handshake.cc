@@ -43,8 +43,8 @@ const char* Hello::Objection(const Card& card, int rank, int size) const {
   int difference = 0;  // In constant time.
   for (size_t i = 0; i < kTokenBytes; ++i) difference |= token[i] ^ card.token[i];
   if (difference) return "its token is wrong";
-  bool in_range = from >= 0 && from < size && from != rank && lane >= kMain &&
-                  lane < card.stripes && stripes >= 0 && stripes <= kMaxStripes;
+  bool in_range = from >= 0 && from < size && from != rank && stripe >= kMain &&
+                  stripe < card.stripes && stripes >= 0 && stripes <= kMaxStripes;
   return in_range ? nullptr : "its greeting is out of range";
 }
 

@@ -35,7 +35,7 @@ struct Hello {
   Magic magic = kMagic;
   uint32_t version = kProtocolVersion;
   int32_t from = 0;
-  int32_t lane = kMain;
+  int32_t stripe = kMain;
   int32_t stripes = 0;
   std::array<char, kTokenBytes> token{};  // The listener's.
 

@@ -3,7 +3,7 @@
 
 #include "base/fd.h"
 #include "connect/handshake.h"
-#include "engine/options.h"
+#include "connect/options.h"
 
 namespace xhost {
 

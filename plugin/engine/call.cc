@@ -12,10 +12,10 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
   switch (stage) {
     case JaxXhost_Received:
       if (sends) return false;
-      return !m.terms.cuda || m.state != Message::kMoving || !m.job->Passed(Job::kLaunched);
+      return !m.terms.cuda || m.state != Message::kMoving || !m.parcel->Passed(Parcel::kLaunched);
     case JaxXhost_Enqueued:
       return !m.admitted || (m.direction() != Direction::kLocal && m.launches_early() &&
-                             m.transport && m.job->stage < Job::kEnqueued);
+                             m.transport && m.parcel->stage < Parcel::kEnqueued);
     default:
       return true;
   }

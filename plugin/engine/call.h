@@ -30,12 +30,12 @@ struct Message {
   };
 
   Call* call = nullptr;
-  std::shared_ptr<Job> job;
+  std::shared_ptr<Parcel> parcel;
   std::shared_ptr<const std::string> description;
   Terms terms;
 
   State state = kPosted;
-  Transport* transport = nullptr;  // Set once the job is submitted.
+  Transport* transport = nullptr;  // Set once the parcel is submitted.
   bool admitted = true;            // False while its channel is full.
   bool confirmed = false;          // A CUDA send has vouched for its bytes.
   bool held = false;               // Its bytes wait for kGo.
@@ -45,14 +45,14 @@ struct Message {
   Failure error;
   Time since;  // Of its last change of state.
 
-  int peer() const { return job->peer; }
-  Direction direction() const { return job->direction; }
-  const std::string& tag() const { return job->tag; }
+  int peer() const { return parcel->peer; }
+  Direction direction() const { return parcel->direction; }
+  const std::string& tag() const { return parcel->tag; }
   bool live() const { return state < kStopping; }
   bool pending() const { return state != kEnded && !orphan; }
   // Untagged CUDA work is launched at the call, before the two ends have agreed, to keep it in
   // program order with XLA's collectives.
-  bool launches_early() const { return terms.cuda && tag().empty() && job->payload.size(); }
+  bool launches_early() const { return terms.cuda && tag().empty() && parcel->payload.size(); }
 };
 
 struct Call {

@@ -23,8 +23,8 @@ Error Closed() { return Invalid("the session is closed"); }
 
 void AppendDoneMarks(std::span<const Message> messages, std::vector<Mark>& marks) {
   for (const Message& message : messages) {
-    if (message.direction() == Direction::kSend || message.job->stage < Job::kLaunched) continue;
-    marks.insert(marks.end(), message.job->done.begin(), message.job->done.end());
+    if (message.direction() == Direction::kSend || message.parcel->stage < Parcel::kLaunched) continue;
+    marks.insert(marks.end(), message.parcel->done.begin(), message.parcel->done.end());
   }
 }
 
@@ -58,18 +58,18 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
   bool holds = !call->cuda && std::ranges::count_if(call->messages, receives) > 1;
   for (Message& message : call->messages) {
-    message.held = holds && receives(message) && message.job->payload.size();
+    message.held = holds && receives(message) && message.parcel->payload.size();
     if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);
     sends |= message.direction() != Direction::kReceive;
-    pieces += std::ssize(message.job->payload.pieces());
+    pieces += std::ssize(message.parcel->payload.pieces());
   }
   patience_ = call->cuda ? 0s : std::min(pieces * kPatiencePerPiece, kMostPatience);
-  Settle();
+  Propagate();
   if (!call->cuda) TakeSnapshots(*call);
   auto written = [&] {
     return std::ranges::all_of(call->messages, [](const Message& m) {
       return m.direction() == Direction::kReceive || !m.live() ||
-             (m.state == Message::kMoving && m.job->moved == m.job->payload.size());
+             (m.state == Message::kMoving && m.parcel->moved == m.parcel->payload.size());
     });
   };
   Duration eager = kEagerTime + 4 * patience_;
@@ -80,8 +80,8 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   }
   auto large_and_unmatched = [](const Message& m) {
     return m.direction() == Direction::kSend && m.state == Message::kPosted &&
-           (m.job->payload.size() >= kHandOverBytes ||
-            m.job->payload.pieces().size() >= kHandOverPieces);
+           (m.parcel->payload.size() >= kHandOverBytes ||
+            m.parcel->payload.pieces().size() >= kHandOverPieces);
   };
   if (!call->cuda && std::ranges::any_of(call->messages, large_and_unmatched)) driving.Resign();
   Flush();
@@ -91,12 +91,12 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
 // Sends what the peer takes right now, and copies the rest aside.
 void Engine::TakeSnapshots(Call& call) {
   for (Message& message : call.messages) {
-    Job& job = *message.job;
-    Payload& source = job.direction == Direction::kLocal ? job.source : job.payload;
-    while (source.NeedsSpill(job.moved)) {
-      uint64_t before = job.moved;
+    Parcel& parcel = *message.parcel;
+    Payload& source = parcel.direction == Direction::kLocal ? parcel.source : parcel.payload;
+    while (source.NeedsSpill(parcel.moved)) {
+      uint64_t before = parcel.moved;
       Poll();
-      if (job.moved == before && source.NeedsSpill(before)) source.Spill();
+      if (parcel.moved == before && source.NeedsSpill(before)) source.Spill();
       mutex_.LetOthersIn(false);
     }
   }
@@ -114,7 +114,7 @@ void Engine::Fail(Message& message, Error error) {
 void Engine::Examine(Message& message) {
   ledger_.Touch(*message.call);
   if (message.state == Message::kStopping) {
-    if (message.job->stage == Job::kFinished) ledger_.End(message);
+    if (message.parcel->stage == Parcel::kFinished) ledger_.End(message);
   } else if (message.live() && message.direction() != Direction::kLocal) {
     PeerOf(message.peer()).Examine(message);
   }
@@ -122,14 +122,14 @@ void Engine::Examine(Message& message) {
 
 // Draws the consequences that one message has for the rest of its call. That is done here, not
 // where the message ends, so that no channel is ever changed in the middle of its own step.
-void Engine::Settle() {
+void Engine::Propagate() {
   bool any = false;
   while (Call* call = ledger_.TakeChanged()) {
     any = true;
     if (call->error) Abandon(*call);
     ReleaseHeld(*call);
     AdvanceLocal(*call);
-    ledger_.Settle(*call);
+    ledger_.Report(*call);
   }
   if (any) caller_bed_.Wake();
   if (any && sleepers_) changed_.notify_all();
@@ -142,7 +142,7 @@ void Engine::Abandon(Call& call) {
     if (!message.live() || message.orphan || message.direction() == Direction::kSend) continue;
     if (call.cuda && message.state == Message::kMoving) {
       continue;  // Agreed and launched, so about to end.
-    } else if (message.direction() == Direction::kLocal || message.job->connect_only ||
+    } else if (message.direction() == Direction::kLocal || message.parcel->connect_only ||
                message.launches_early()) {
       Fail(message, *call.error);
     } else {
@@ -169,7 +169,7 @@ void Engine::ReleaseHeld(Call& call) {
     if (!holds(message)) continue;
     message.held = false;
     message.since = now;
-    PeerOf(message.peer()).Send(FrameKind::kGo, message.job->id);
+    PeerOf(message.peer()).Send(FrameKind::kGo, message.parcel->id);
   }
 }
 
@@ -180,16 +180,16 @@ void Engine::AdvanceLocal(Call& call) {
   Message& local = call.messages.back();
   if (local.direction() != Direction::kLocal || !local.live()) return;
   if (local.state == Message::kMoving) {
-    if (call.cuda && local.job->Passed(Job::kFinished)) ledger_.End(local);
+    if (call.cuda && local.parcel->Passed(Parcel::kFinished)) ledger_.End(local);
     return;
   }
   auto receives = std::span(call.messages).first(call.messages.size() - 1);
   auto received = [&](const Message& m) { return call.Reached(JaxXhost_Received, &m); };
   if (call.unmet || call.error || !std::ranges::all_of(receives, received)) return;
-  AppendDoneMarks(receives, local.job->after);
+  AppendDoneMarks(receives, local.parcel->after);
   local.state = Message::kMoving;
   local.transport = call.cuda ? static_cast<Transport*>(&services_.device()) : &local_;
-  local.transport->Submit(local.job);
+  local.transport->Submit(local.parcel);
 }
 
 void Engine::CheckDeadlines(Time now) {
@@ -209,7 +209,7 @@ void Engine::CheckDeadlines(Time now) {
     }
   }
   // Oldest first, because each takes the later ones on its channel with it.
-  std::ranges::sort(expired, {}, [](Message* message) { return message->job->ticket; });
+  std::ranges::sort(expired, {}, [](Message* message) { return message->parcel->ticket; });
   for (Message* message : expired) {
     if (!message->live() || message->orphan) continue;
     std::string text = Cat("no progress for ", ToSeconds(message->call->timeout), " s on the ",
@@ -248,13 +248,13 @@ bool Engine::Cancel(Call& call) {
   if (closed_ || call.error || call.released) return false;
   // An empty send that has been matched is as good as delivered.
   auto stoppable = [](const Message& m) {
-    return m.live() && (m.state != Message::kMoving || m.job->payload.size());
+    return m.live() && (m.state != Message::kMoving || m.parcel->payload.size());
   };
   if (std::ranges::none_of(call.messages, stoppable)) return false;
   std::vector<Payload*> payloads;
   for (Message& message : call.messages) {
     if (call.cuda && (message.tag().empty() || message.transport)) return false;
-    payloads.push_back(&message.job->payload);
+    payloads.push_back(&message.parcel->payload);
   }
   if (!Payload::CloseUntouched(payloads)) return false;
   Driving driving(*this);
@@ -262,7 +262,7 @@ bool Engine::Cancel(Call& call) {
   for (Message& message : call.messages) {
     Fail(message, *call.error);
   }
-  Settle();
+  Propagate();
   Flush();
   return true;
 }
@@ -272,8 +272,8 @@ std::pair<uint64_t, uint64_t> Engine::Progress(const Call& call, const Message* 
   uint64_t done = 0, total = 0;
   for (const Message& message : call.messages) {
     if (only && only != &message) continue;
-    total += message.job->payload.size();
-    done += std::min<uint64_t>(message.job->moved, message.job->payload.size());
+    total += message.parcel->payload.size();
+    done += std::min<uint64_t>(message.parcel->moved, message.parcel->payload.size());
   }
   return {done, total};
 }

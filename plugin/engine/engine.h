@@ -71,7 +71,7 @@ class Engine final : Connector::Events, TransportEvents {
   void TakeSnapshots(Call& call);
   void Fail(Message& message, Error error);
   void Examine(Message& message);
-  void Settle();
+  void Propagate();
   void Abandon(Call& call);
   void ReleaseHeld(Call& call);
   void AdvanceLocal(Call& call);
@@ -83,10 +83,10 @@ class Engine final : Connector::Events, TransportEvents {
 
   // engine_events.cc: what other threads report.
   void Connected(int peer, std::unique_ptr<Stream> stream, int stripes) override;
-  void LaneConnected(int peer, Direction, int index, std::unique_ptr<Stream>) override;
+  void StripeConnected(int peer, Direction, int index, std::unique_ptr<Stream>) override;
   void Unreachable(int peer, std::string why, bool final) override;
   void Log(JaxXhost_NoticeKind level, std::string text) override;
-  void JobChanged(uint64_t ticket, Failure failure) override;
+  void ParcelChanged(uint64_t ticket, Failure failure) override;
   void SendToPeer(int peer, std::string bytes) override;
 
   // engine_loop.cc: who drives, and when.

@@ -22,12 +22,12 @@ void Engine::Connected(int rank, std::unique_ptr<Stream> stream, int stripes) {
   });
 }
 
-void Engine::LaneConnected(int rank, Direction direction, int index,
+void Engine::StripeConnected(int rank, Direction direction, int index,
                            std::unique_ptr<Stream> stream) {
   inbox_.Post([=, this, stream = std::move(stream)]() mutable {
     Peer& peer = PeerOf(rank);
     if (peer.lost()) return;
-    Failure failure = stripes_->AddLane(rank, direction, index, std::move(stream), peer.traffic());
+    Failure failure = stripes_->AddStripe(rank, direction, index, std::move(stream), peer.traffic());
     Log(failure ? JaxXhost_NoticeWarning : JaxXhost_NoticeDebug,
         failure ? "cannot add a stripe: " + failure->message
                 : "added a stripe with " + peer.name());
@@ -48,7 +48,7 @@ void Engine::Log(JaxXhost_NoticeKind level, std::string text) {
   notices_.Post({level, -1, std::move(text)});
 }
 
-void Engine::JobChanged(uint64_t ticket, Failure failure) {
+void Engine::ParcelChanged(uint64_t ticket, Failure failure) {
   inbox_.Post([=, this] {
     Message* message = ledger_.Find(ticket);
     if (!message) return;

@@ -34,7 +34,7 @@ Engine::Engine(Options options, DeviceFactory make_device, Waker waker, Waker th
                   if (!device_) device_ = make_device_(*this);
                   return *device_;
                 },
-                [this](int peer, int count) { connector_->WantLanes(peer, count); }} {}
+                [this](int peer, int count) { connector_->WantStripes(peer, count); }} {}
 
 Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory make_device) {
   if (!options.interface.empty()) {  // A wrong setting is an error even where it is not needed.
@@ -72,11 +72,11 @@ void Engine::CancelPending(bool all) {
     for (Message& message : call->messages) {
       bool unmatched =
           message.direction() == Direction::kReceive && message.state < Message::kMoving;
-      if (!message.orphan && (all || unmatched || message.job->connect_only))
+      if (!message.orphan && (all || unmatched || message.parcel->connect_only))
         Fail(message, Closing());
     }
   }
-  Settle();
+  Propagate();
 }
 
 bool Engine::AllReleased() const {
@@ -124,7 +124,7 @@ void Engine::Close() {
     });
     for (auto& [rank, peer] : peers_) peer.Lose(Closing());
     connected_.clear();
-    Settle();
+    Propagate();
     closed_ = true;
     driving.Resign();
   }

@@ -49,11 +49,11 @@ bool Engine::Poll(bool look_at_sockets) {
   if (progress) std::erase_if(connected_, [](Peer* peer) { return !peer->connected(); });
   if (local_.busy()) {
     progress = true;
-    std::shared_ptr<Job> job = local_.Poll();
-    if (Message* message = job ? ledger_.Find(job->ticket) : nullptr) ledger_.End(*message);
+    std::shared_ptr<Parcel> parcel = local_.Poll();
+    if (Message* message = parcel ? ledger_.Find(parcel->ticket) : nullptr) ledger_.End(*message);
   }
   if (now >= next_deadline_) CheckDeadlines(now);
-  Settle();
+  Propagate();
   if (progress) last_progress_ = Clock::now();
   return progress;
 }

@@ -8,9 +8,9 @@ void Ledger::Open(const std::shared_ptr<Call>& call, Time now) {
   for (Message& message : call->messages) {
     message.call = call.get();
     message.since = now;
-    message.job->id = message.job->ticket = ++last_ticket_;
+    message.parcel->id = message.parcel->ticket = ++last_ticket_;
     messages_.emplace(last_ticket_, &message);
-    connect_only |= message.job->connect_only;
+    connect_only |= message.parcel->connect_only;
   }
   transfers_ += !call->refusal && !connect_only && !call->messages.empty();
   calls_.emplace(call.get(), call);
@@ -36,29 +36,29 @@ Error Ledger::Stamp(Error error, int peer) {
 
 void Ledger::End(Message& message, Failure error) {
   constexpr size_t kRecorded = 64;
-  Job& job = *message.job;
+  Parcel& parcel = *message.parcel;
   Call& call = *message.call;
   Touch(call);
   if (error && !message.error) message.error = std::move(error);
   if (message.error && !call.error && !message.orphan) call.error = message.error;
 
-  if (message.terms.cuda && message.transport && job.stage != Job::kFinished) {
-    if (message.state != Message::kStopping) message.transport->Abort(message.job, *message.error);
+  if (message.terms.cuda && message.transport && parcel.stage != Parcel::kFinished) {
+    if (message.state != Message::kStopping) message.transport->Abort(message.parcel, *message.error);
     message.state = Message::kStopping;
     return;
   }
-  job.payload.Close();
-  job.source.Close();
-  job.after.clear();
-  job.done.clear();
+  parcel.payload.Close();
+  parcel.source.Close();
+  parcel.after.clear();
+  parcel.done.clear();
   message.state = Message::kEnded;
-  messages_.erase(job.ticket);
+  messages_.erase(parcel.ticket);
 
-  if (job.connect_only || call.refusal) return;
-  if (!message.error && job.direction == Direction::kSend) bytes_sent_ += job.moved;
-  if (!message.error && job.direction == Direction::kReceive) bytes_received_ += job.moved;
+  if (parcel.connect_only || call.refusal) return;
+  if (!message.error && parcel.direction == Direction::kSend) bytes_sent_ += parcel.moved;
+  if (!message.error && parcel.direction == Direction::kReceive) bytes_received_ += parcel.moved;
   if (recent_.size() == kRecorded) recent_.pop_front();
-  recent_.push_back({job.peer, job.direction, job.tag, job.payload.size(), job.moved,
+  recent_.push_back({parcel.peer, parcel.direction, parcel.tag, parcel.payload.size(), parcel.moved,
                      Clock::now() - call.started,
                      message.error ? message.error->message
 
@@ -67,7 +67,7 @@ void Ledger::End(Message& message, Failure error) {
 }
 
 void Ledger::Orphan(Message& message) {
-  message.job->payload.Close();
+  message.parcel->payload.Close();
   message.orphan = true;
   Touch(*message.call);
 }
@@ -80,10 +80,10 @@ Call* Ledger::TakeChanged() {
   if (changed_.empty()) return nullptr;
   Call* call = changed_.back();
   changed_.pop_back();
-  return call;  // It stays dirty until Settle, so that it cannot be queued twice.
+  return call;  // It stays dirty until Report, so that it cannot be queued twice.
 }
 
-void Ledger::Settle(Call& call) {
+void Ledger::Report(Call& call) {
   call.dirty = false;
   bool release = !call.released && call.Reached(JaxXhost_Released);
   bool fail = call.error && !call.failure_reported && call.Reached(JaxXhost_Ended);

@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "engine/call.h"
-#include "engine/options.h"
+#include "connect/options.h"
 
 namespace xhost {
 
@@ -24,7 +24,7 @@ class Ledger {
   Error Stamp(Error error, int peer);
 
   // The message must have left its channel's queues. If a GPU stream may still touch its memory,
-  // it only begins to stop; call End again when its job has finished.
+  // it only begins to stop; call End again when its parcel has finished.
   void End(Message& message, Failure error = {});
   void Orphan(Message& message);
   void Touch(Call& call);
@@ -32,7 +32,7 @@ class Ledger {
   // A call that has changed since it was last taken, or null.
   Call* TakeChanged();
   // Reports what is new about the call, and forgets it if nothing of it is left.
-  void Settle(Call& call);
+  void Report(Call& call);
   bool has_reports() const { return !reports_.empty(); }
   size_t TakeReports(JaxXhost_Report* out, size_t capacity);
 

@@ -5,14 +5,14 @@ namespace xhost {
 namespace {
 
 const char* Phase(const Message& message) {
-  if (message.job->connect_only) return "connecting";
+  if (message.parcel->connect_only) return "connecting";
   if (message.call->unmet) return "waiting for its buffers to be ready";
   if (!message.admitted) return "waiting for room behind 1,024 unfinished sends";
   if (message.state == Message::kStopping) return "stopping";
   if (message.state == Message::kDisputed) return "comparing descriptions";
   if (message.state == Message::kMoving) {
     bool all = message.direction() == Direction::kSend &&
-               message.job->moved == message.job->payload.size();
+               message.parcel->moved == message.parcel->payload.size();
     return all ? "waiting for the peer's acknowledgement" : "moving bytes";
   }
   return message.direction() == Direction::kLocal ? "waiting for the call's receives"
@@ -26,7 +26,7 @@ std::vector<const Message*> Ledger::Pending() const {
   for (const auto& [ticket, message] : messages_) {
     if (message->pending()) pending.push_back(message);
   }
-  std::ranges::sort(pending, {}, [](const Message* message) { return message->job->ticket; });
+  std::ranges::sort(pending, {}, [](const Message* message) { return message->parcel->ticket; });
   return pending;
 }
 
@@ -37,7 +37,7 @@ std::string Ledger::Describe(const Message& message) const {
                          : (direction == Direction::kSend ? "send to " : "receive from ") +
                                options_.PeerName(message.peer());
   return Cat(what, message.tag().empty() ? " with no tag" : WithTag(message.tag()), " (",
-             Phase(message), "; ", message.job->moved.load(), " of ", message.job->payload.size(),
+             Phase(message), "; ", message.parcel->moved.load(), " of ", message.parcel->payload.size(),
              " bytes moved)");
 }
 
@@ -66,7 +66,7 @@ std::string Ledger::Stats() const {
   std::string pending, recent;
   for (const Message* m : Pending()) {
     pending += (pending.empty() ? "" : ",") +
-               ToJson({m->peer(), m->direction(), m->tag(), m->job->payload.size(), m->job->moved,
+               ToJson({m->peer(), m->direction(), m->tag(), m->parcel->payload.size(), m->parcel->moved,
                        Clock::now() - m->call->started, Phase(*m)});
   }
   for (const Record& record : recent_) recent += (recent.empty() ? "" : ",") + ToJson(record);

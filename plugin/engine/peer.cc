@@ -4,7 +4,7 @@ namespace xhost {
 
 void Peer::Attach(std::unique_ptr<Stream> stream, int stripes) {
   host_transport_ = stream->traits().name;
-  if (!stream->traits().polled) lanes_to_ask_for_ = std::min(stripes, services_.options.stripes);
+  if (!stream->traits().polled) stripes_to_ask_for_ = std::min(stripes, services_.options.stripes);
   connection_.Attach(std::move(stream));
   for (Message* message : MessageQueue(connecting_)) Examine(*message);
 }
@@ -28,11 +28,11 @@ void Peer::SayGoodbye() {
 
 void Peer::Post(Message& message) {
   refused_ |= message.call->refusal.has_value();
-  if (message.job->connect_only) {
+  if (message.parcel->connect_only) {
     // A peer that has come and gone was connected, which is all that such a call asks.
     if (lost_) return End(message, said_goodbye_ ? Failure() : lost_);
     connecting_.push_back(&message);
-    if (message.terms.cuda && message.job->payload.size()) Launch(message);
+    if (message.terms.cuda && message.parcel->payload.size()) Launch(message);
     Examine(message);
   } else if (lost_) {
     End(message, Check(message.direction(), message.tag()));
@@ -44,9 +44,9 @@ void Peer::Post(Message& message) {
 }
 
 void Peer::Examine(Message& message) {
-  if (!message.job->connect_only) {
+  if (!message.parcel->connect_only) {
     message.direction() == Direction::kSend ? sender_.Examine(message) : receiver_.Examine(message);
-  } else if (connected() && (!message.transport || message.job->Passed(Job::kFinished))) {
+  } else if (connected() && (!message.transport || message.parcel->Passed(Parcel::kFinished))) {
     connecting_.remove(&message);
     End(message);
   }
@@ -54,7 +54,7 @@ void Peer::Examine(Message& message) {
 
 void Peer::Fail(Message& message, Error error) {
   error = MakeError(std::move(error));
-  if (message.job->connect_only) {
+  if (message.parcel->connect_only) {
     connecting_.remove(&message);
     End(message, error);
   } else if (message.direction() == Direction::kSend) {
@@ -70,7 +70,7 @@ Failure Peer::Check(Direction direction, const std::string& tag) const {
 }
 
 Time Peer::LastProgress(const Message& message) const {
-  if (message.job->connect_only) return message.since;
+  if (message.parcel->connect_only) return message.since;
   if (message.held && message.state == Message::kMoving) return message.since + kHoldTime;
   return std::max(message.since, message.direction() == Direction::kSend
                                      ? sender_.LastProgress(message, traffic_->out.last())
@@ -92,27 +92,27 @@ void Peer::Send(FrameKind kind, uint64_t id, std::string_view body, uint64_t val
 }
 
 void Peer::Launch(Message& message) {
-  Job& job = *message.job;
-  bool large = job.payload.size() >= kStripeFromBytes && job.payload.plain();
+  Parcel& parcel = *message.parcel;
+  bool large = parcel.payload.size() >= kStripeFromBytes && parcel.payload.plain();
   Transport* transport = &connection_;
   if (message.terms.cuda) {
     uses_device_ = true;
     transport = &services_.device();
-  } else if (job.direction == Direction::kReceive) {
+  } else if (parcel.direction == Direction::kReceive) {
     // The main connection finds receives by itself.
     if (!large || services_.options.stripes == 0) return;
     transport = &services_.stripes;
-  } else if (large && message.peer_takes_stripes && !job.payload.NeedsSpill(0)) {
-    if (lanes_to_ask_for_) services_.want_lanes(rank_, std::exchange(lanes_to_ask_for_, 0));
+  } else if (large && message.peer_takes_stripes && !parcel.payload.NeedsSpill(0)) {
+    if (stripes_to_ask_for_) services_.want_stripes(rank_, std::exchange(stripes_to_ask_for_, 0));
     if (services_.stripes.CanSendTo(rank_)) transport = &services_.stripes;
   }
   message.transport = transport;
-  transport->Submit(message.job);
+  transport->Submit(message.parcel);
 }
 
 void Peer::End(Message& message, Failure error) {
   if (message.transport == &services_.stripes && message.direction() == Direction::kReceive) {
-    services_.stripes.Forget(*message.job);
+    services_.stripes.Forget(*message.parcel);
   }
   ledger().End(message, std::move(error));
 }
@@ -130,9 +130,9 @@ Message* Peer::FindOffered(uint64_t id) {
   return ours ? message : nullptr;
 }
 
-std::shared_ptr<Job> Peer::FindReceive(uint64_t id) {
+std::shared_ptr<Parcel> Peer::FindReceive(uint64_t id) {
   Message* message = FindOffered(id);
-  return message && !message->terms.cuda && message->state == Message::kMoving ? message->job
+  return message && !message->terms.cuda && message->state == Message::kMoving ? message->parcel
                                                                                : nullptr;
 }
 
@@ -140,9 +140,9 @@ Failure Peer::OnConfirmed(uint64_t id, uint64_t bytes) {
   Message* message = FindOffered(id);
   if (!message) return {};
   if (message->terms.cuda) {
-    message->job->confirmed = bytes;
+    message->parcel->confirmed = bytes;
   } else {
-    XHOST_TRY(Confirm(*message->job, bytes));
+    XHOST_TRY(Confirm(*message->parcel, bytes));
   }
   receiver_.Examine(*message);
   return {};

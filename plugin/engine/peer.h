@@ -15,12 +15,12 @@ struct Services {
   Notices& notices;
   Stripes& stripes;
   std::function<DeviceTransport&()> device;  // Starts it at first use.
-  std::function<void(int peer, int count)> want_lanes;
+  std::function<void(int peer, int count)> want_stripes;
   std::atomic<bool> troubled{false};
 };
 
 // Guarded by the engine's lock.
-class Peer final : Route, Connection::Handler {
+class Peer final : PeerServices, Connection::Handler {
  public:
   Peer(Services& services, int rank) : services_(services), rank_(rank) {}
 
@@ -65,7 +65,7 @@ class Peer final : Route, Connection::Handler {
 
   Failure OnFrame(const FrameHeader& header, std::string_view body) override;
   Failure OnConfirmed(uint64_t id, uint64_t bytes) override;
-  std::shared_ptr<Job> FindReceive(uint64_t id) override;
+  std::shared_ptr<Parcel> FindReceive(uint64_t id) override;
   Message* FindOffered(uint64_t id);
 
   Services& services_;
@@ -80,7 +80,7 @@ class Peer final : Route, Connection::Handler {
   bool uses_device_ = false;
   bool refused_ = false;
   bool said_goodbye_ = false;
-  int lanes_to_ask_for_ = 0;
+  int stripes_to_ask_for_ = 0;
 };
 
 }  // namespace xhost

@@ -6,7 +6,7 @@ namespace xhost {
 
 void Receiver::Post(Message& message) {
   auto entry = channels_.try_emplace(message.tag()).first;
-  if (entry->second.failure) return route_.End(message, Inherited(*entry->second.failure));
+  if (entry->second.failure) return peer_.End(message, Inherited(*entry->second.failure));
   ++unfinished_;
   entry->second.waiting.push_back(&message);
   Advance(entry);
@@ -14,7 +14,7 @@ void Receiver::Post(Message& message) {
 
 void Receiver::End(Message& message, Failure error) {
   --unfinished_;
-  route_.End(message, std::move(error));
+  peer_.End(message, std::move(error));
 }
 
 // Takes every step that the channel can take, and forgets the channel if it is then idle.
@@ -26,7 +26,7 @@ void Receiver::Advance(Channels::iterator entry) {
   }
   if (channel.waiting.empty() && std::exchange(channel.tell_sender, false)) {
     Offer last{~uint64_t{0}, entry->first, Offer::kBroken, channel.failure->message, {}, {}};
-    route_.Send(FrameKind::kOffer, last.id, last.Encode());
+    peer_.Send(FrameKind::kOffer, last.id, last.Encode());
   }
   if (!channel.failure && channel.offered.empty() && channel.waiting.empty())
     channels_.erase(entry);
@@ -35,12 +35,12 @@ void Receiver::Advance(Channels::iterator entry) {
 void Receiver::SendOffer(Channel& channel) {
   Message& message = *channel.waiting.front();
   const Call& call = *message.call;
-  Payload& payload = message.job->payload;
-  Offer offer{message.job->id, message.tag(), Offer::kReady, {}, {}, {}};
+  Payload& payload = message.parcel->payload;
+  Offer offer{message.parcel->id, message.tag(), Offer::kReady, {}, {}, {}};
   if (call.refusal) {
     offer.kind = Offer::kRefused;
     offer.reason = RefusalText(*call.refusal);
-    route_.Send(FrameKind::kOffer, offer.id, offer.Encode());
+    peer_.Send(FrameKind::kOffer, offer.id, offer.Encode());
     channel.waiting.pop_front();
     return End(message);
   }
@@ -59,19 +59,19 @@ void Receiver::SendOffer(Channel& channel) {
   offer.terms = message.terms;
   if (message.held) offer.kind = Offer::kHeld;
   // Ready for the bytes before the sender can know of them.
-  if (payload.size() && (!call.cuda || message.launches_early())) route_.Launch(message);
-  route_.Send(FrameKind::kOffer, offer.id, offer.Encode());
+  if (payload.size() && (!call.cuda || message.launches_early())) peer_.Launch(message);
+  peer_.Send(FrameKind::kOffer, offer.id, offer.Encode());
   message.state = Message::kOffered;
   channel.offered.splice(channel.offered.end(), channel.waiting, channel.waiting.begin());
 }
 
 Failure Receiver::OnStart(Message& message, const JaxXhost_Pages& pages) {
   if (message.state != Message::kOffered) return ProtocolError("it started a transfer twice");
-  // Tagged CUDA jobs are launched in the order of these frames, which is the sender's order.
-  if (message.job->payload.size() && !message.transport) route_.Launch(message);
+  // Tagged CUDA parcels are launched in the order of these frames, which is the sender's order.
+  if (message.parcel->payload.size() && !message.transport) peer_.Launch(message);
   message.state = Message::kMoving;
   message.since = Clock::now();
-  route_.ledger().Touch(*message.call);
+  peer_.ledger().Touch(*message.call);
   if (MergePages(message.call->pages, pages)) {
     Examine(message);
   } else {  // It agrees with our offer, but not with another sender.
@@ -84,23 +84,23 @@ Failure Receiver::OnStart(Message& message, const JaxXhost_Pages& pages) {
 }
 
 void Receiver::OnDisagree(Message& message, const Terms& terms, std::string_view description) {
-  std::string text = ExplainMismatch(message.tag(), {route_.name(), terms, description},
-                                     {route_.own_name(), message.terms, *message.description});
+  std::string text = ExplainMismatch(message.tag(), {peer_.name(), terms, description},
+                                     {peer_.own_name(), message.terms, *message.description});
   auto written = [](const Message& m) {
-    return m.direction() == Direction::kReceive && m.job->moved;
+    return m.direction() == Direction::kReceive && m.parcel->moved;
   };
   if (std::ranges::any_of(message.call->messages, written)) {
     text += " The receiver has already written what its other senders sent.";
   }
-  Fail(message, route_.MakeError({JaxXhost_Mismatch, text}));
+  Fail(message, peer_.MakeError({JaxXhost_Mismatch, text}));
 }
 
 void Receiver::Examine(Message& message) {
   auto entry = channels_.find(message.tag());
-  const Job& job = *message.job;
-  if (message.state == Message::kMoving && job.confirmed == job.payload.size() &&
-      (!message.terms.cuda || !message.transport || job.Passed(Job::kFinished))) {
-    route_.Send(FrameKind::kDone, job.id);
+  const Parcel& parcel = *message.parcel;
+  if (message.state == Message::kMoving && parcel.confirmed == parcel.payload.size() &&
+      (!message.terms.cuda || !message.transport || parcel.Passed(Parcel::kFinished))) {
+    peer_.Send(FrameKind::kDone, parcel.id);
     entry->second.offered.erase(std::ranges::find(entry->second.offered, &message));
     entry->second.advanced = Clock::now();
     End(message);
@@ -108,7 +108,7 @@ void Receiver::Examine(Message& message) {
   Advance(entry);
 }
 
-// The sender may have launched a tagged CUDA job just now. Unless we take its bytes, they would go
+// The sender may have launched a tagged CUDA parcel just now. Unless we take its bytes, they would go
 // to the next receive on that communicator.
 bool Receiver::MustDrain(const Message& message) {
   return message.terms.cuda && !message.tag().empty() && message.state == Message::kOffered;
@@ -119,7 +119,7 @@ void Receiver::FailFrom(Channel& channel, uint64_t first_id, const Error& error,
   if (!channel.failure) channel.failure = error;
   for (MessageQueue* queue : {&channel.offered, &channel.waiting}) {
     MessageQueue failed;
-    auto first = std::ranges::find_if(*queue, [&](Message* m) { return m->job->id >= first_id; });
+    auto first = std::ranges::find_if(*queue, [&](Message* m) { return m->parcel->id >= first_id; });
     failed.splice(failed.end(), *queue, first, queue->end());
     for (Message* message : failed) {
       if (!drain || !MustDrain(*message)) {
@@ -127,7 +127,7 @@ void Receiver::FailFrom(Channel& channel, uint64_t first_id, const Error& error,
         continue;
       }
       if (!message->orphan && !message->call->error) message->call->error = error;
-      route_.ledger().Orphan(*message);
+      peer_.ledger().Orphan(*message);
       queue->push_back(message);
     }
   }
@@ -138,17 +138,17 @@ void Receiver::Fail(Message& message, const Error& error) {
   if (message.state == Message::kPosted) {
     entry->second.tell_sender |= !entry->second.failure;
   } else {
-    Complaint complaint = Route::Complain(message.tag(), error);
+    Complaint complaint = PeerServices::Complain(message.tag(), error);
     complaint.draining = MustDrain(message) && !complaint.mismatch;
-    route_.Send(FrameKind::kReceiveFailed, message.job->id, complaint.Encode());
+    peer_.Send(FrameKind::kReceiveFailed, message.parcel->id, complaint.Encode());
   }
-  FailFrom(entry->second, message.job->id, error, true);
+  FailFrom(entry->second, message.parcel->id, error, true);
   Advance(entry);
 }
 
 void Receiver::OnSendFailed(uint64_t id, const Complaint& complaint) {
   auto entry = channels_.try_emplace(complaint.tag).first;
-  FailFrom(entry->second, id, route_.Heard(complaint), false);
+  FailFrom(entry->second, id, peer_.Heard(complaint), false);
   Advance(entry);
 }
 
@@ -171,7 +171,7 @@ Time Receiver::LastProgress(const Message& message, Time traffic) const {
     return channel.advanced;
   }
   const Message& head = *channel.offered.front();
-  return std::max(channel.advanced, head.terms.cuda ? head.job->pulse.last() : traffic);
+  return std::max(channel.advanced, head.terms.cuda ? head.parcel->pulse.last() : traffic);
 }
 
 }  // namespace xhost

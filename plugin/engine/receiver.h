@@ -3,18 +3,18 @@
 
 #include <unordered_map>
 
-#include "engine/route.h"
+#include "engine/peer_services.h"
 
 namespace xhost {
 
 // Guarded by the engine's lock.
 class Receiver {
  public:
-  explicit Receiver(Route& route) : route_(route) {}
+  explicit Receiver(PeerServices& peer) : peer_(peer) {}
 
   size_t unfinished() const { return unfinished_; }
   void Post(Message& message);
-  // After its dependencies or its job have advanced.
+  // After its dependencies or its parcel have advanced.
   void Examine(Message& message);
   // Fails it and all that come after it on its channel, and tells the peer.
   void Fail(Message& message, const Error& error);
@@ -46,7 +46,7 @@ class Receiver {
   void FailFrom(Channel& channel, uint64_t first_id, const Error& error, bool drain);
   void End(Message& message, Failure error = {});
 
-  Route& route_;
+  PeerServices& peer_;
   Channels channels_;
   size_t unfinished_ = 0;
 };

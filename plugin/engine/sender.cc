@@ -8,7 +8,7 @@ void Sender::Post(Message& message) {
   auto entry = channels_.try_emplace(message.tag()).first;
   Channel& channel = entry->second;
   if (channel.failure) {
-    if (channel.allowance == 0) return route_.End(message, Inherited(*channel.failure));
+    if (channel.allowance == 0) return peer_.End(message, Inherited(*channel.failure));
     --channel.allowance;
   }
   channel.unmatched.push_back(&message);
@@ -32,8 +32,8 @@ void Sender::Advance(Channels::iterator entry) {
     Match(channel);
 
   if (failure && allowance == 0 && unmatched.empty() && !offers.empty()) {
-    route_.Send(FrameKind::kSendFailed, offers.front().id,
-                Route::Complain(entry->first, *failure).Encode());
+    peer_.Send(FrameKind::kSendFailed, offers.front().id,
+                PeerServices::Complain(entry->first, *failure).Encode());
     offers_ -= offers.size();
     offers.clear();
   }
@@ -41,7 +41,7 @@ void Sender::Advance(Channels::iterator entry) {
   if (!unmatched.empty() && !unmatched.back()->admitted) {
     size_t place = moving.size();
     for (auto m = unmatched.begin(); m != unmatched.end() && place++ < kMaxUnfinishedSends; ++m) {
-      if (!std::exchange((*m)->admitted, true)) route_.ledger().Touch(*(*m)->call);
+      if (!std::exchange((*m)->admitted, true)) peer_.ledger().Touch(*(*m)->call);
     }
   }
 
@@ -51,7 +51,7 @@ void Sender::Advance(Channels::iterator entry) {
     for (Message* message : unmatched) {
       if (message->transport || !message->launches_early()) continue;
       if (message->call->unmet || !message->call->src_ties.empty()) break;
-      route_.Launch(*message);
+      peer_.Launch(*message);
     }
   }
   if (!failure && moving.empty() && unmatched.empty() && offers.empty()) channels_.erase(entry);
@@ -63,43 +63,43 @@ void Sender::Match(Channel& channel) {
   channel.offers.pop_front();
   --offers_;
   channel.moving.splice(channel.moving.end(), channel.unmatched, channel.unmatched.begin());
-  message.job->id = offer.id;
+  message.parcel->id = offer.id;
   message.admitted = true;
   message.state = Message::kMoving;
   channel.advanced = message.since = Clock::now();
-  route_.ledger().Touch(*message.call);
+  peer_.ledger().Touch(*message.call);
 
   const auto& refusal = message.call->refusal;
   if (refusal && offer.kind == Offer::kRefused) {
     channel.moving.pop_back();
-    return route_.End(message);
+    return peer_.End(message);
   }
   message.held = offer.kind == Offer::kHeld && !message.terms.cuda;
   if (refusal || (offer.kind != Offer::kReady && offer.kind != Offer::kHeld) ||
       !matched_.emplace(offer.id, &message).second) {
-    Error error = refusal ? route_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)})
-                          : route_.Heard({offer.tag, false, false, Printable(offer.reason)});
-    route_.Send(FrameKind::kSendFailed, offer.id, Route::Complain(offer.tag, error).Encode());
+    Error error = refusal ? peer_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)})
+                          : peer_.Heard({offer.tag, false, false, Printable(offer.reason)});
+    peer_.Send(FrameKind::kSendFailed, offer.id, PeerServices::Complain(offer.tag, error).Encode());
     return FailMatched(channel, message, error);
   }
 
   if (!Agrees(message, offer)) {
     message.state = Message::kDisputed;
-    route_.Send(FrameKind::kDisagree, offer.id,
+    peer_.Send(FrameKind::kDisagree, offer.id,
                 BodyWriter().Put(message.terms).Text(*message.description).Take());
     Error error =
-        route_.MakeError({JaxXhost_Mismatch, Cat("this process and ", route_.name(),
+        peer_.MakeError({JaxXhost_Mismatch, Cat("this process and ", peer_.name(),
                                                  " disagree on a transfer", WithTag(offer.tag))});
     FailFrom(channel.unmatched, channel.unmatched.begin(), Inherited(error));
     channel.failure = error;
     channel.allowance = 0;
     return;
   }
-  bool launches_now = message.terms.cuda && !offer.tag.empty() && message.job->payload.size();
-  route_.Send(FrameKind::kStart, offer.id, BodyWriter().Put(message.call->pages).Take(),
+  bool launches_now = message.terms.cuda && !offer.tag.empty() && message.parcel->payload.size();
+  peer_.Send(FrameKind::kStart, offer.id, BodyWriter().Put(message.call->pages).Take(),
               launches_now);
   message.peer_takes_stripes = offer.terms.plain;
-  if (!message.held && !message.transport && message.job->payload.size()) route_.Launch(message);
+  if (!message.held && !message.transport && message.parcel->payload.size()) peer_.Launch(message);
   Finish(message);
 }
 
@@ -109,7 +109,7 @@ void Sender::OnGo(uint64_t id) {
   Message& message = *found->second;
   if (message.state != Message::kMoving || !std::exchange(message.held, false)) return;
   message.since = Clock::now();
-  if (message.job->payload.size()) route_.Launch(message);
+  if (message.parcel->payload.size()) peer_.Launch(message);
 }
 
 bool Sender::Agrees(Message& message, const Offer& offer) {
@@ -130,16 +130,16 @@ bool Sender::Agrees(Message& message, const Offer& offer) {
       if (message.transport || first(tie.leaf) != first(tie.first)) return false;
       tied.insert(tie.leaf);
     }
-    message.job->payload.DropLeaves(tied);
+    message.parcel->payload.DropLeaves(tied);
   }
-  return message.job->payload.size() == offer.terms.size;
+  return message.parcel->payload.size() == offer.terms.size;
 }
 
 // A CUDA send vouches for its bytes once its stream has passed them without an abort.
 void Sender::Finish(Message& message) {
   if (message.state != Message::kMoving || !message.terms.cuda || !message.transport) return;
-  if (!message.job->Passed(Job::kFinished) || std::exchange(message.confirmed, true)) return;
-  route_.Send(FrameKind::kEnd, message.job->id, {}, message.job->payload.size());
+  if (!message.parcel->Passed(Parcel::kFinished) || std::exchange(message.confirmed, true)) return;
+  peer_.Send(FrameKind::kEnd, message.parcel->id, {}, message.parcel->payload.size());
 }
 
 void Sender::Examine(Message& message) {
@@ -151,9 +151,9 @@ Failure Sender::OnDone(uint64_t id) {
   auto found = matched_.find(id);
   if (found == matched_.end()) return {};  // It has failed here meanwhile.
   Message& message = *found->second;
-  Payload& payload = message.job->payload;
+  Payload& payload = message.parcel->payload;
   payload.Quiesce();  // A stripe may not have counted its last bytes yet.
-  bool sent = message.terms.cuda ? message.confirmed : message.job->moved == payload.size();
+  bool sent = message.terms.cuda ? message.confirmed : message.parcel->moved == payload.size();
   if (message.state != Message::kMoving || (payload.size() && !sent)) {
     return ProtocolError("it acknowledged unsent bytes");
   }
@@ -161,7 +161,7 @@ Failure Sender::OnDone(uint64_t id) {
   auto entry = channels_.find(message.tag());
   entry->second.moving.erase(std::ranges::find(entry->second.moving, &message));
   entry->second.advanced = Clock::now();
-  route_.End(message);
+  peer_.End(message);
   Advance(entry);
   return {};
 }
@@ -175,9 +175,9 @@ void Sender::FailFrom(MessageQueue& queue, MessageQueue::iterator first, const E
   MessageQueue failed;
   failed.splice(failed.end(), queue, first, queue.end());
   for (Message* message : failed) {
-    auto found = matched_.find(message->job->id);
+    auto found = matched_.find(message->parcel->id);
     if (found != matched_.end() && found->second == message) matched_.erase(found);
-    route_.End(*message, error);
+    peer_.End(*message, error);
   }
 }
 
@@ -196,8 +196,8 @@ void Sender::Fail(Message& message, const Error& error) {
     Break(channel, error, 0);
     FailFrom(channel.unmatched, std::ranges::find(channel.unmatched, &message), error);
   } else {
-    route_.Send(FrameKind::kSendFailed, message.job->id,
-                Route::Complain(message.tag(), error).Encode());
+    peer_.Send(FrameKind::kSendFailed, message.parcel->id,
+                PeerServices::Complain(message.tag(), error).Encode());
     FailMatched(channel, message, error);
   }
   Advance(entry);
@@ -206,7 +206,7 @@ void Sender::Fail(Message& message, const Error& error) {
 void Sender::OnReceiveFailed(uint64_t id, const Complaint& complaint) {
   auto entry = channels_.try_emplace(complaint.tag).first;
   Channel& channel = entry->second;
-  Error error = route_.Heard(complaint);
+  Error error = peer_.Heard(complaint);
   auto found = matched_.find(id);
   auto offer = std::ranges::find(channel.offers, id, &Offer::id);
 
@@ -234,7 +234,7 @@ void Sender::OnReceiveFailed(uint64_t id, const Complaint& complaint) {
     }
     FailMatched(channel, *found->second, error);
   }
-  route_.Send(FrameKind::kSendFailed, id, complaint.Encode());  // Releases what it kept to drain.
+  peer_.Send(FrameKind::kSendFailed, id, complaint.Encode());  // Releases what it kept to drain.
   Advance(entry);
 }
 
@@ -261,7 +261,7 @@ void Sender::SendLastWords() {
     }
     Error error =
         next ? Error{JaxXhost_PeerFailed, RefusalText(*next->call->refusal)} : *channel.failure;
-    route_.Send(FrameKind::kSendFailed, 0, Route::Complain(tag, error).Encode());
+    peer_.Send(FrameKind::kSendFailed, 0, PeerServices::Complain(tag, error).Encode());
   }
 }
 
@@ -275,7 +275,7 @@ Time Sender::LastProgress(const Message& message, Time traffic) const {
   const Channel& channel = channels_.at(message.tag());
   if (channel.moving.empty()) return channel.advanced;
   const Message& head = *channel.moving.front();
-  return std::max(channel.advanced, head.terms.cuda ? head.job->pulse.last() : traffic);
+  return std::max(channel.advanced, head.terms.cuda ? head.parcel->pulse.last() : traffic);
 }
 
 }  // namespace xhost

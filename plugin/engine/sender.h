@@ -3,17 +3,17 @@
 
 #include <unordered_map>
 
-#include "engine/route.h"
+#include "engine/peer_services.h"
 
 namespace xhost {
 
 // Guarded by the engine's lock.
 class Sender {
  public:
-  explicit Sender(Route& route) : route_(route) {}
+  explicit Sender(PeerServices& peer) : peer_(peer) {}
 
   void Post(Message& message);
-  // After its dependencies or its job have advanced.
+  // After its dependencies or its parcel have advanced.
   void Examine(Message& message);
   // Fails it and all that come after it on its channel, and tells the peer.
   void Fail(Message& message, const Error& error);
@@ -51,7 +51,7 @@ class Sender {
   void FailMatched(Channel& channel, Message& message, const Error& error);
   void FailFrom(MessageQueue& queue, MessageQueue::iterator first, const Error& error);
 
-  Route& route_;
+  PeerServices& peer_;
   Channels channels_;
   std::unordered_map<uint64_t, Message*> matched_;  // By the receiver's id.
   size_t offers_ = 0;

@@ -5,7 +5,7 @@
 #include <map>
 #include <memory>
 
-#include "engine/options.h"
+#include "connect/options.h"
 #include "pjrt/abi.h"
 
 namespace xhost::pjrt {

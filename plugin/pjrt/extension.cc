@@ -1,5 +1,5 @@
 // The extension's table. Nothing is thrown past it.
-#include "cuda/hand_back.h"
+#include "transport/nccl/hand_back.h"
 #include "pjrt/prepare.h"
 
 namespace xhost {

@@ -32,7 +32,7 @@ class Preparer {
 
  private:
   struct Draft {
-    std::shared_ptr<Job> job;
+    std::shared_ptr<Parcel> parcel;
     std::string lines;
     size_t index = 0;
   };
@@ -68,12 +68,12 @@ class Preparer {
 
   Draft& DraftOf(Direction direction, int peer) {
     Draft& draft = drafts_[{direction, peer}];
-    if (!draft.job) {
-      draft.job = std::make_shared<Job>();
-      draft.job->peer = peer;
-      draft.job->direction = direction;
-      draft.job->connect_only = args_.connect_only;
-      if (args_.tag.size) draft.job->tag.assign(args_.tag.data, args_.tag.size);
+    if (!draft.parcel) {
+      draft.parcel = std::make_shared<Parcel>();
+      draft.parcel->peer = peer;
+      draft.parcel->direction = direction;
+      draft.parcel->connect_only = args_.connect_only;
+      if (args_.tag.size) draft.parcel->tag.assign(args_.tag.data, args_.tag.size);
     }
     return draft;
   }
@@ -138,9 +138,9 @@ class Preparer {
     if (args_.events) draft_of_spec_.push_back(&draft);
     Piece piece{.leaf = spec.leaf, .src_device = src.second, .dst_device = dst.second};
     XHOST_ASSIGN(size,
-                 AddEnd(has_dst ? spec.dst : spec.src, !has_dst, piece, draft.job->payload, draft));
+                 AddEnd(has_dst ? spec.dst : spec.src, !has_dst, piece, draft.parcel->payload, draft));
     if (!has_src || !has_dst) return {};
-    XHOST_ASSIGN(read, AddEnd(spec.src, true, piece, draft.job->source, draft));
+    XHOST_ASSIGN(read, AddEnd(spec.src, true, piece, draft.parcel->source, draft));
     if (read != size) return Invalid(Cat("it copies ", read, " bytes into ", size));
     return {};
   }
@@ -163,7 +163,7 @@ class Preparer {
                                                  static_cast<cuda::CuStream>(dependency.handle)));
     for (auto& [key, draft] : drafts_) {
       if (key.first == (for_sends ? Direction::kReceive : Direction::kSend)) continue;
-      draft.job->after.push_back({device.second, event});
+      draft.parcel->after.push_back({device.second, event});
     }
     return {};
   }
@@ -177,11 +177,11 @@ class Preparer {
     Digest digest;
     call.messages.reserve(drafts_.size());
     for (auto& [key, draft] : drafts_) {  // In the order of Direction, so a local one comes last.
-      Job& job = *draft.job;
-      bool local = job.direction == Direction::kLocal;
+      Parcel& parcel = *draft.parcel;
+      bool local = parcel.direction == Direction::kLocal;
       draft.index = call.messages.size();
-      if (local && (job.payload.size() == 0 || (job.connect_only && !call.cuda))) continue;
-      if (snapshots_) XHOST_TRY((local ? job.source : job.payload).PrepareSnapshot());
+      if (local && (parcel.payload.size() == 0 || (parcel.connect_only && !call.cuda))) continue;
+      if (snapshots_) XHOST_TRY((local ? parcel.source : parcel.payload).PrepareSnapshot());
       if (!description || !args_.description.size) {
         description = std::make_shared<const std::string>(
             args_.description.size ? std::string(args_.description.data, args_.description.size)
@@ -189,9 +189,9 @@ class Preparer {
         (digest = {}).Mix(*description);
       }
       Message& message = call.messages.emplace_back();
-      message.job = draft.job;
+      message.parcel = draft.parcel;
       message.description = description;
-      message.terms = {digest, job.payload.shape(), job.payload.size(), call.cuda};
+      message.terms = {digest, parcel.payload.shape(), parcel.payload.size(), call.cuda};
       message.orphan = call.refusal.has_value();
     }
     for (const Draft* draft : draft_of_spec_) {

@@ -1,6 +1,6 @@
 #include "pjrt/session.h"
 
-#include "transport/nccl.h"
+#include "transport/nccl/nccl.h"
 
 using namespace xhost;
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "cuda/resources.h"
+#include "transport/nccl/resources.h"
 #include "engine/engine.h"
 #include "pjrt/client.h"
 

@@ -1,4 +1,4 @@
-// Frames over a Stream. It is the transport for jobs in host memory, and carries control frames.
+// Frames over a Stream. It is the transport for parcels in host memory, and carries control frames.
 #pragma once
 
 #include <list>
@@ -18,7 +18,7 @@ struct Traffic {
   Pulse in;
 };
 
-// One thread at a time. Frames and jobs may be queued before there is a stream.
+// One thread at a time. Frames and parcels may be queued before there is a stream.
 class Connection final : public Transport {
  public:
   class Handler {
@@ -27,7 +27,7 @@ class Connection final : public Transport {
     virtual Failure OnFrame(const FrameHeader& header, std::string_view body) = 0;
     virtual Failure OnConfirmed(uint64_t id, uint64_t bytes) = 0;
     // The receive that data with this id belongs to. If null, the data is thrown away.
-    virtual std::shared_ptr<Job> FindReceive(uint64_t id) = 0;
+    virtual std::shared_ptr<Parcel> FindReceive(uint64_t id) = 0;
 
    protected:
     ~Handler() = default;
@@ -37,13 +37,13 @@ class Connection final : public Transport {
       : handler_(handler), traffic_(std::move(traffic)) {}
 
   void Attach(std::unique_ptr<Stream> stream) { stream_ = std::move(stream); }
-  // Closes the stream and returns the jobs that were not fully written.
-  std::vector<std::shared_ptr<Job>> Detach();
+  // Closes the stream and returns the parcels that were not fully written.
+  std::vector<std::shared_ptr<Parcel>> Detach();
   Stream* stream() const { return stream_.get(); }
 
   void Send(FrameKind kind, uint64_t id, uint64_t value = 0, std::string_view body = {});
-  void Submit(std::shared_ptr<Job> job) override;
-  void SubmitRange(std::shared_ptr<Job> job, uint64_t begin, uint64_t end);
+  void Submit(std::shared_ptr<Parcel> parcel) override;
+  void SubmitRange(std::shared_ptr<Parcel> parcel, uint64_t begin, uint64_t end);
 
   // Each does a bounded amount of work, and says whether it did any.
   Result<bool> Read(Time now);
@@ -56,7 +56,7 @@ class Connection final : public Transport {
 
  private:
   struct Range {
-    std::shared_ptr<Job> job;
+    std::shared_ptr<Parcel> parcel;
     uint64_t begin, next, end;
   };
   struct Queue {
@@ -90,7 +90,7 @@ class Connection final : public Transport {
   std::vector<char> buffer_;
   size_t parsed_ = 0;
   size_t filled_ = 0;
-  std::shared_ptr<Job> incoming_;
+  std::shared_ptr<Parcel> incoming_;
   uint64_t incoming_at_ = 0;
   uint64_t incoming_left_ = 0;
   Time next_moving_{};

@@ -50,11 +50,11 @@ Result<bool> Connection::Read(Time now) {
 
 // Reads straight into the destination, if its memory suits that. The buffer is empty.
 Result<size_t> Connection::ReadInPlace(size_t readable, Time now) {
-  std::shared_ptr<Job> job = incoming_;
-  Payload::Access access(job->payload);
+  std::shared_ptr<Parcel> parcel = incoming_;
+  Payload::Access access(parcel->payload);
   if (!access) return size_t{0};
   std::array<iovec, 512> spans;
-  size_t used = job->payload.Map(incoming_at_, std::min<uint64_t>(incoming_left_, readable),
+  size_t used = parcel->payload.Map(incoming_at_, std::min<uint64_t>(incoming_left_, readable),
                                  stream_->traits().shortest_run, std::span(spans).first(511));
   if (used == 0) return size_t{0};
   size_t mapped = 0;
@@ -62,7 +62,7 @@ Result<size_t> Connection::ReadInPlace(size_t readable, Time now) {
   if (mapped == incoming_left_) spans[used++] = {buffer_.data(), kPeekBytes};
 
   XHOST_ASSIGN(count,
-               stream_->Read(std::span(spans).first(used), job->payload.size() >= kBulkBytes));
+               stream_->Read(std::span(spans).first(used), parcel->payload.size() >= kBulkBytes));
   if (count > mapped) filled_ = count - mapped;
   if (count) Received(std::min(count, mapped), now);
   return count;

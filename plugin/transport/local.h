@@ -7,18 +7,18 @@
 
 namespace xhost {
 
-// One thread at a time. A job is complete when all of its bytes have moved.
+// One thread at a time. A parcel is complete when all of its bytes have moved.
 class LocalCopier final : public Transport {
  public:
-  void Submit(std::shared_ptr<Job> job) override { jobs_.push_back(std::move(job)); }
-  bool busy() const { return !jobs_.empty(); }
-  // Copies one slice; jobs take turns. Returns the job that this completed, if any.
-  std::shared_ptr<Job> Poll();
+  void Submit(std::shared_ptr<Parcel> parcel) override { parcels_.push_back(std::move(parcel)); }
+  bool busy() const { return !parcels_.empty(); }
+  // Copies one slice; parcels take turns. Returns the parcel that this completed, if any.
+  std::shared_ptr<Parcel> Poll();
 
  private:
-  uint64_t CopySome(Job& job, uint64_t limit);
+  uint64_t CopySome(Parcel& parcel, uint64_t limit);
 
-  std::list<std::shared_ptr<Job>> jobs_;
+  std::list<std::shared_ptr<Parcel>> parcels_;
   std::vector<char> packed_;
 };
 

@@ -11,7 +11,7 @@
 
 namespace xhost {
 
-Failure Confirm(Job& receive, uint64_t bytes) {
+Failure Confirm(Parcel& receive, uint64_t bytes) {
   uint64_t total = receive.confirmed += bytes;
   if (total < bytes || total > receive.moved) return ProtocolError("it confirmed unsent bytes");
   return {};
@@ -33,43 +33,43 @@ class Stripes::Worker {
   void Add(int peer, Direction direction, std::unique_ptr<Stream> stream,
            std::shared_ptr<Traffic> traffic) {
     inbox_.Post([=, this, stream = std::move(stream)]() mutable {
-      auto [lane, added] = lanes_.try_emplace({peer, direction}, owner_, peer, traffic);
+      auto [stripe, added] = stripes_.try_emplace({peer, direction}, owner_, peer, traffic);
       if (!added) return;
       Watch(stream->fd(), stream.get());
-      lane->second.connection.Attach(std::move(stream));
+      stripe->second.connection.Attach(std::move(stream));
     });
   }
 
   void Drop(int peer) {
     inbox_.Post([=, this] {
       for (Direction direction : {Direction::kSend, Direction::kReceive}) {
-        if (auto lane = lanes_.find({peer, direction}); lane != lanes_.end()) Remove(lane, {});
+        if (auto stripe = stripes_.find({peer, direction}); stripe != stripes_.end()) Remove(stripe, {});
       }
     });
   }
 
-  void Send(std::shared_ptr<Job> job, uint64_t begin, uint64_t end) {
+  void Send(std::shared_ptr<Parcel> parcel, uint64_t begin, uint64_t end) {
     inbox_.Post([=, this] {
-      auto lane = lanes_.find({job->peer, Direction::kSend});
-      if (lane != lanes_.end()) return lane->second.connection.SubmitRange(job, begin, end);
-      owner_.events_.JobChanged(job->ticket, Error{JaxXhost_PeerFailed, "a connection is gone"});
+      auto stripe = stripes_.find({parcel->peer, Direction::kSend});
+      if (stripe != stripes_.end()) return stripe->second.connection.SubmitRange(parcel, begin, end);
+      owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, "a connection is gone"});
     });
   }
 
  private:
-  struct Lane final : Connection::Handler {
-    Lane(Stripes& stripes, int from, std::shared_ptr<Traffic> traffic)
+  struct Stripe final : Connection::Handler {
+    Stripe(Stripes& stripes, int from, std::shared_ptr<Traffic> traffic)
         : owner(stripes), peer(from), connection(*this, std::move(traffic)) {}
 
     Failure OnFrame(const FrameHeader&, std::string_view) override {
       return ProtocolError("a control frame on a data connection");
     }
-    std::shared_ptr<Job> FindReceive(uint64_t id) override { return owner.FindReceive(peer, id); }
+    std::shared_ptr<Parcel> FindReceive(uint64_t id) override { return owner.FindReceive(peer, id); }
     Failure OnConfirmed(uint64_t id, uint64_t bytes) override {
-      std::shared_ptr<Job> job = FindReceive(id);
-      if (!job) return {};
-      XHOST_TRY(Confirm(*job, bytes));
-      if (job->confirmed == job->payload.size()) owner.events_.JobChanged(job->ticket);
+      std::shared_ptr<Parcel> parcel = FindReceive(id);
+      if (!parcel) return {};
+      XHOST_TRY(Confirm(*parcel, bytes));
+      if (parcel->confirmed == parcel->payload.size()) owner.events_.ParcelChanged(parcel->ticket);
       return {};
     }
 
@@ -77,20 +77,20 @@ class Stripes::Worker {
     int peer;
     Connection connection;
   };
-  using Lanes = std::map<std::pair<int, Direction>, Lane>;
+  using Table = std::map<std::pair<int, Direction>, Stripe>;
 
   void Watch(int fd, Stream* stream) {
     epoll_event event{EPOLLIN | EPOLLET | (stream ? EPOLLOUT | EPOLLRDHUP : 0u), {stream}};
     epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event);
   }
 
-  // A job that was fully written may well have arrived: the main connection will tell.
-  Lanes::iterator Remove(Lanes::iterator lane, const Failure& why) {
-    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, lane->second.connection.stream()->fd(), nullptr);
-    for (const auto& job : lane->second.connection.Detach()) {
-      if (why) owner_.events_.JobChanged(job->ticket, Error{JaxXhost_PeerFailed, why->message});
+  // A parcel that was fully written may well have arrived: the main connection will tell.
+  Table::iterator Remove(Table::iterator stripe, const Failure& why) {
+    epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, stripe->second.connection.stream()->fd(), nullptr);
+    for (const auto& parcel : stripe->second.connection.Detach()) {
+      if (why) owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, why->message});
     }
-    return lanes_.erase(lane);
+    return stripes_.erase(stripe);
   }
 
   void Run() {
@@ -105,15 +105,15 @@ class Stripes::Worker {
       inbox_.RunAll();
       idle = true;
       Time now = Clock::now();
-      for (auto lane = lanes_.begin(); lane != lanes_.end();) {
-        Connection& connection = lane->second.connection;
+      for (auto stripe = stripes_.begin(); stripe != stripes_.end();) {
+        Connection& connection = stripe->second.connection;
         if (Result<bool> read = connection.Read(now); !read) {
-          lane = Remove(lane, read.error());
+          stripe = Remove(stripe, read.error());
           continue;
         }
         connection.Write(now);
         idle &= connection.stream()->PrepareToSleep(connection.has_output());
-        ++lane;
+        ++stripe;
       }
     }
   }
@@ -121,7 +121,7 @@ class Stripes::Worker {
   Stripes& owner_;
   Inbox inbox_;
   Fd epoll_;
-  Lanes lanes_;
+  Table stripes_;
   bool stop_ = false;
   std::thread thread_;
 };
@@ -129,7 +129,7 @@ class Stripes::Worker {
 Stripes::Stripes(TransportEvents& events, int workers) : events_(events), workers_(workers) {}
 Stripes::~Stripes() = default;
 
-Failure Stripes::AddLane(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
+Failure Stripes::AddStripe(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
                          std::shared_ptr<Traffic> traffic) {
   std::unique_ptr<Worker>& worker = workers_[index];
   if (!worker) {
@@ -139,37 +139,37 @@ Failure Stripes::AddLane(int peer, Direction direction, int index, std::unique_p
     worker = std::make_unique<Worker>(*this, std::move(waker), std::move(epoll));
   }
   worker->Add(peer, direction, std::move(stream), std::move(traffic));
-  if (direction == Direction::kSend) lanes_to_[peer].push_back(worker.get());
+  if (direction == Direction::kSend) stripes_to_[peer].push_back(worker.get());
   return {};
 }
 
 void Stripes::DropPeer(int peer) {
-  lanes_to_.erase(peer);
+  stripes_to_.erase(peer);
   for (const auto& worker : workers_) {
     if (worker) worker->Drop(peer);
   }
 }
 
-void Stripes::Submit(std::shared_ptr<Job> job) {
-  if (job->direction == Direction::kReceive) {
+void Stripes::Submit(std::shared_ptr<Parcel> parcel) {
+  if (parcel->direction == Direction::kReceive) {
     std::lock_guard lock(receives_mutex_);
-    receives_[job->id] = job;
+    receives_[parcel->id] = parcel;
     return;
   }
-  const std::vector<Worker*>& lanes = lanes_to_.at(job->peer);
-  uint64_t size = job->payload.size();
-  uint64_t share = (size / lanes.size() / 4096 + 1) * 4096;
+  const std::vector<Worker*>& stripes = stripes_to_.at(parcel->peer);
+  uint64_t size = parcel->payload.size();
+  uint64_t share = (size / stripes.size() / 4096 + 1) * 4096;
   for (size_t i = 0; i * share < size; ++i) {
-    lanes[i]->Send(job, i * share, std::min(size, (i + 1) * share));
+    stripes[i]->Send(parcel, i * share, std::min(size, (i + 1) * share));
   }
 }
 
-void Stripes::Forget(const Job& receive) {
+void Stripes::Forget(const Parcel& receive) {
   std::lock_guard lock(receives_mutex_);
   receives_.erase(receive.id);
 }
 
-std::shared_ptr<Job> Stripes::FindReceive(int peer, uint64_t id) {
+std::shared_ptr<Parcel> Stripes::FindReceive(int peer, uint64_t id) {
   std::lock_guard lock(receives_mutex_);
   auto found = receives_.find(id);
   return found != receives_.end() && found->second->peer == peer ? found->second : nullptr;

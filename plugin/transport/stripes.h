@@ -1,4 +1,4 @@
-// Extra TCP connections for large jobs. One connection and one core cannot fill a fast network.
+// Extra TCP connections for large parcels. One connection and one core cannot fill a fast network.
 #pragma once
 
 #include <memory>
@@ -13,34 +13,34 @@ namespace xhost {
 // Below this, a second thread's wake-up costs more than it saves.
 inline constexpr uint64_t kStripeFromBytes = 4 << 20;
 
-// Each worker thread drives one lane to each peer and one from it, so the number of threads does
+// Each worker thread drives one stripe to each peer and one from it, so the number of threads does
 // not grow with the number of peers. Calls come from one thread at a time.
 class Stripes final : public Transport {
  public:
   Stripes(TransportEvents& events, int workers);
   ~Stripes() override;
 
-  Failure AddLane(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
+  Failure AddStripe(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
                   std::shared_ptr<Traffic> traffic);
   void DropPeer(int peer);
-  bool CanSendTo(int peer) const { return lanes_to_.contains(peer); }
+  bool CanSendTo(int peer) const { return stripes_to_.contains(peer); }
 
-  // A send is split evenly over the lanes to its peer. A receive is made known to the workers.
-  void Submit(std::shared_ptr<Job> job) override;
-  void Forget(const Job& receive);
+  // A send is split evenly over the stripes to its peer. A receive is made known to the workers.
+  void Submit(std::shared_ptr<Parcel> parcel) override;
+  void Forget(const Parcel& receive);
 
  private:
   class Worker;
-  std::shared_ptr<Job> FindReceive(int peer, uint64_t id);
+  std::shared_ptr<Parcel> FindReceive(int peer, uint64_t id);
 
   TransportEvents& events_;
-  std::unordered_map<int, std::vector<Worker*>> lanes_to_;
+  std::unordered_map<int, std::vector<Worker*>> stripes_to_;
   std::mutex receives_mutex_;
-  std::unordered_map<uint64_t, std::shared_ptr<Job>> receives_;
+  std::unordered_map<uint64_t, std::shared_ptr<Parcel>> receives_;
   std::vector<std::unique_ptr<Worker>> workers_;  // Started at first use. Joined first.
 };
 
 // Adds to a receive's confirmed bytes, which can never exceed those that have arrived.
-Failure Confirm(Job& receive, uint64_t bytes);
+Failure Confirm(Parcel& receive, uint64_t bytes);
 
 }  // namespace xhost

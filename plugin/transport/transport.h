@@ -27,8 +27,8 @@ enum class Direction { kSend, kReceive, kLocal };
 
 // The bytes of one call between this process and one peer, in one direction. The engine fills it
 // in and then changes nothing; shared ownership lets a transport let go of it in its own time.
-struct Job {
-  // Only jobs in CUDA memory pass through the stages.
+struct Parcel {
+  // Only parcels in CUDA memory pass through the stages.
   enum Stage {
     kNew,
     kEnqueued,  // As much is on the streams as will be without the peer's help.
@@ -41,7 +41,7 @@ struct Job {
   int peer = -1;
   Direction direction = Direction::kSend;
   std::string tag;
-  Payload payload;  // For a local job, the destination...
+  Payload payload;  // For a local parcel, the destination...
   Payload source;   // ...and where it comes from.
   bool connect_only = false;
   std::vector<Mark> after;
@@ -60,8 +60,8 @@ struct Job {
 // How a transport's own threads reach the engine. These never block.
 class TransportEvents {
  public:
-  // The job has advanced, or has failed.
-  virtual void JobChanged(uint64_t ticket, Failure failure = {}) = 0;
+  // The parcel has advanced, or has failed.
+  virtual void ParcelChanged(uint64_t ticket, Failure failure = {}) = 0;
   // Passes bytes to the peer's NCCL transport.
   virtual void SendToPeer(int peer, std::string bytes) = 0;
 
@@ -69,17 +69,17 @@ class TransportEvents {
   ~TransportEvents() = default;
 };
 
-// Moves the bytes of jobs. It knows nothing of matching or deadlines.
+// Moves the bytes of parcels. It knows nothing of matching or deadlines.
 class Transport {
  public:
   virtual ~Transport() = default;
-  virtual void Submit(std::shared_ptr<Job> job) = 0;
-  // In host memory, closing the payload stops a job, so there is nothing more to do. In CUDA
-  // memory the job goes on to kFinished as soon as its streams can be stopped.
-  virtual void Abort(const std::shared_ptr<Job>&, const Error&) {}
+  virtual void Submit(std::shared_ptr<Parcel> parcel) = 0;
+  // In host memory, closing the payload stops a parcel, so there is nothing more to do. In CUDA
+  // memory the parcel goes on to kFinished as soon as its streams can be stopped.
+  virtual void Abort(const std::shared_ptr<Parcel>&, const Error&) {}
 };
 
-// The transport for jobs in CUDA memory. It talks to its counterpart through the engines.
+// The transport for parcels in CUDA memory. It talks to its counterpart through the engines.
 class DeviceTransport : public Transport {
  public:
   virtual Failure OnPeerBytes(int peer, std::string_view bytes) = 0;

@@ -16,8 +16,8 @@ static_assert(std::endian::native == std::endian::little);
 
 enum class FrameKind : uint32_t {
   // Between connections.
-  kData = 1,  // `size` bytes of job `id`, from offset `value`.
-  kEnd,       // The `value` bytes of job `id` that were just sent are real, not padding.
+  kData = 1,  // `size` bytes of parcel `id`, from offset `value`.
+  kEnd,       // The `value` bytes of parcel `id` that were just sent are real, not padding.
   kMoving,    // Data is arriving. Without it a slow link would look dead behind full buffers.
   // Between engines; see engine/protocol.h.
   kOffer,

@@ -11,14 +11,14 @@ _Channels: TypeAlias = Sequence[tuple[int, bool]]  # peer, whether we send
 _Ties: TypeAlias = Sequence[tuple[int, int]]
 _Ints: TypeAlias = NDArray[np.int64]
 _OfLeaf: TypeAlias = Callable[[Any], Any]
-# The members of LeafForm in routine.h.
+# The members of LeafForm in repeat.h.
 _LeafForm: TypeAlias = tuple[int, bool, type, _OfLeaf, object, object]
 
 class _Store(Protocol):
     def put(self, key: str, value: str) -> None: ...
     def try_get(self, key: str) -> str | None: ...
 
-class Side:
+class Buffers:
     def __init__(
         self,
         shape: Sequence[int],
@@ -31,7 +31,7 @@ class Side:
     ) -> None: ...
 
 class LeafProgram:
-    def __init__(self, pieces: _Ints, bits: int, axis: int, src: Side, dst: Side, /) -> None: ...
+    def __init__(self, pieces: _Ints, bits: int, axis: int, src: Buffers, dst: Buffers, /) -> None: ...
 
 class Program:
     def __init__(
@@ -54,7 +54,7 @@ class Taken:
     def as_they_are(self) -> Any: ...
     def hand_back(self, event: object, /) -> Any: ...
 
-class Routines:
+class Repeats:
     def __init__(
         self,
         array_type: type,

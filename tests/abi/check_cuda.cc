@@ -1,5 +1,5 @@
-// Compiles only if plugin/cuda/api.h agrees with the real cuda.h and nccl.h.
-#include "cuda/api.h"
+// Compiles only if plugin/transport/nccl/api.h agrees with the real cuda.h and nccl.h.
+#include "transport/nccl/api.h"
 
 #include <cuda.h>
 #include <nccl.h>

@@ -1,7 +1,7 @@
-// Compiles only if plugin/cuda/ffi_abi.h agrees with the installed jaxlib's FFI header.
+// Compiles only if plugin/transport/nccl/ffi_abi.h agrees with the installed jaxlib's FFI header.
 #include <xla/ffi/api/c_api.h>
 
-#include "cuda/ffi_abi.h"
+#include "transport/nccl/ffi_abi.h"
 #include "layout.h"
 
 using namespace xhost::ffi;

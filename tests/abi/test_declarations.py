@@ -13,8 +13,8 @@ pytestmark = pytest.mark.abi
 
 PLUGIN = ROOT / "plugin"
 CHECKS = {
-    "cuda/api.h": "check_cuda.cc",
-    "cuda/ffi_abi.h": "check_ffi.cc",
+    "transport/nccl/api.h": "check_cuda.cc",
+    "transport/nccl/ffi_abi.h": "check_ffi.cc",
     "pjrt/abi.h": "check_pjrt.cc",
 }
 
@@ -38,10 +38,10 @@ def test_declarations_match(header):
 @pytest.mark.parametrize(
     ("header", "right", "wrong"),
     [
-        ("cuda/api.h", "kNcclInProgress = 7", "kNcclInProgress = 6"),
-        ("cuda/api.h", "int, NcclId, int", "int, NcclId*, int"),
-        ("cuda/api.h", "cuMemAlloc_v2", "cuMemAlloc"),
-        ("cuda/ffi_abi.h", "unused[3]", "unused[2]"),
+        ("transport/nccl/api.h", "kNcclInProgress = 7", "kNcclInProgress = 6"),
+        ("transport/nccl/api.h", "int, NcclId, int", "int, NcclId*, int"),
+        ("transport/nccl/api.h", "cuMemAlloc_v2", "cuMemAlloc"),
+        ("transport/nccl/ffi_abi.h", "unused[3]", "unused[2]"),
         ("pjrt/abi.h", "X(Buffer_Device, 560", "X(Buffer_Device, 568"),
     ],
 )
@@ -54,7 +54,7 @@ def test_a_wrong_declaration_is_noticed(tmp_path, header, right, wrong):
         check(header, tmp_path)
 
 
-@pytest.mark.parametrize("header", ["cuda/api.h", "cuda/ffi_abi.h"])
+@pytest.mark.parametrize("header", ["transport/nccl/api.h", "transport/nccl/ffi_abi.h"])
 def test_every_constant_is_checked(header):
     constants = re.findall(r"constexpr [\w: ]+ (k\w+) =", (PLUGIN / header).read_text())
     checked = pathlib.Path(__file__).with_name(CHECKS[header]).read_text()
@@ -63,7 +63,7 @@ def test_every_constant_is_checked(header):
 
 
 def test_the_real_nccl_has_every_symbol():
-    names = re.findall(r"X\((nccl\w+),", (PLUGIN / "cuda/api.h").read_text())
+    names = re.findall(r"X\((nccl\w+),", (PLUGIN / "transport/nccl/api.h").read_text())
     assert "ncclSend" in names
     script = """
 import ctypes, sys

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from abi import run
-from jax_xhost import _cuda
+from jax_xhost._memory import _cuda
 
 pytestmark = pytest.mark.abi
 
@@ -31,7 +31,8 @@ def test_jaxlib_accepts_and_calls_the_handler():
     # XLA:CPU has no stream to give, so the handler gets as far as asking for one.
     script = """
 import jax
-from jax_xhost import _cuda, _native
+from jax_xhost._memory import _cuda
+from jax_xhost import _native
 jax.devices()
 jax.ffi.register_ffi_target(_cuda.HAND_BACK_TARGET, _native.hand_back_handler(), platform="cpu")
 program = _cuda.hand_back_program.lower([jax.numpy.ones(3)]).compile()

@@ -25,7 +25,8 @@ from harness import (
     pointers,
     slow_copy,
 )
-from jax_xhost import _native, _routines
+from jax_xhost import _native
+from jax_xhost._runtime import _repeats
 
 pytestmark = over("shm")
 
@@ -40,7 +41,7 @@ def start(src, dst, repeats=True, **options):
 
 
 def teach(me, values):
-    """Makes a routine of sending such values from rank 0 to rank 1."""
+    """Makes a repeat of sending such values from rank 0 to rank 1."""
     start(me.array(values, 0), me.zeros_like(values, 1), repeats=False).wait()
     start(me.array(values, 0), me.zeros_like(values, 1)).wait()
 
@@ -329,7 +330,7 @@ def test_metadata_neither_fills_the_table_nor_keeps_arrays_alive(pair):
         gc.collect()
         assert result() is None
 
-        for _ in range(_routines._MAX_ROUTINES + 1):
+        for _ in range(_repeats._MAX_REPEATS + 1):
             start(*boxed(np.arange(2)), repeats=False).wait()
         teach(me, NEW)
 
@@ -345,8 +346,8 @@ def test_threads_share_a_table_that_is_renewed_under_them(pair):
                     assert_equal(result, values)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_routines, "_MAX_ROUTINES", 3)
-            patch.setattr(_routines, "_MISSES_BEFORE_RENEWAL", 1)
+            patch.setattr(_repeats, "_MAX_REPEATS", 3)
+            patch.setattr(_repeats, "_MISSES_BEFORE_RENEWAL", 1)
             for thread in [in_background(exchange, tag) for tag in "abc"]:
                 thread.result()
 
@@ -355,8 +356,8 @@ def test_a_full_table_is_kept_for_a_while_and_then_renewed(pair):
     @pair.run
     def _(me):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_routines, "_MAX_ROUTINES", 2)
-            patch.setattr(_routines, "_MISSES_BEFORE_RENEWAL", 3)
+            patch.setattr(_repeats, "_MAX_REPEATS", 2)
+            patch.setattr(_repeats, "_MISSES_BEFORE_RENEWAL", 3)
             for rows, repeats in zip([1, 2, 3, 1, 3, 2, 3, 3, 1], "...r.r.r.", strict=True):
                 values = NEW[:rows]
                 result = start(

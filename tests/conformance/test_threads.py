@@ -22,7 +22,9 @@ from harness import (
     pattern,
     pointers,
 )
-from jax_xhost import _abi, _buffers, _session
+from jax_xhost._base import _abi
+from jax_xhost._memory import _buffers
+from jax_xhost._runtime import _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
 

@@ -197,14 +197,14 @@ std::vector<std::string> Session::Notices(JaxXhost_NoticeKind kind, const std::s
 
 void Cluster::SetUp() {
   if (GetParam().stripes <= 0) return;
-  // The first large send asks for the lanes.
+  // The first large send asks for the stripes.
   Bytes source(4 * MiB, 's'), target(4 * MiB, 't');
-  Event send = a.Send(1, source, {.tag = "lanes"});
-  ASSERT_TRUE(Ok(b.Receive(0, target, {.tag = "lanes"}).Wait()));
+  Event send = a.Send(1, source, {.tag = "stripes"});
+  ASSERT_TRUE(Ok(b.Receive(0, target, {.tag = "stripes"}).Wait()));
   ASSERT_TRUE(Ok(send.Wait()));
-  size_t lanes = GetParam().stripes;
+  size_t stripes = GetParam().stripes;
   for (Session* end : {&a, &b}) {
-    ASSERT_EQ(end->Notices(JaxXhost_NoticeDebug, "added a stripe", lanes).size(), lanes);
+    ASSERT_EQ(end->Notices(JaxXhost_NoticeDebug, "added a stripe", stripes).size(), stripes);
   }
 }
 

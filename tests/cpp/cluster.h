@@ -122,7 +122,7 @@ class Session {
   std::thread listener_;
 };
 
-// Processes a, b and c of one job. With stripes, the lanes from a to b are up from the start.
+// Processes a, b and c of one job. With stripes, the stripes from a to b are up from the start.
 class Cluster : public testing::TestWithParam<Network> {
  protected:
   void SetUp() override;

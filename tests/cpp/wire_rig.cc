@@ -135,11 +135,11 @@ uint64_t WireRig::Post(Direction direction, const std::string& tag, Shape shape,
   if (shape == Shape::kTied) call->src_ties = {{1, 0}}, call->dst_ties = {{1, 0}};
 
   Message& message = call->messages.emplace_back();
-  message.job = std::make_shared<Job>();
-  message.job->peer = 1;
-  message.job->direction = direction;
-  message.job->tag = tag;
-  AddPieces(message.job->payload, shape, direction, *posted.memory);
+  message.parcel = std::make_shared<Parcel>();
+  message.parcel->peer = 1;
+  message.parcel->direction = direction;
+  message.parcel->tag = tag;
+  AddPieces(message.parcel->payload, shape, direction, *posted.memory);
   message.description = std::make_shared<std::string>("options\nleaf");
   message.terms = TermsOf(shape);
   message.orphan = refused;
@@ -165,14 +165,14 @@ void WireRig::MakeReady(uint64_t ticket) {
   Pump();
 }
 
-void WireRig::Submit(std::shared_ptr<Job> job) {
-  Require(job->stage.exchange(Job::kLaunched) == Job::kNew, "a job is launched once");
+void WireRig::Submit(std::shared_ptr<Parcel> parcel) {
+  Require(parcel->stage.exchange(Parcel::kLaunched) == Parcel::kNew, "a parcel is launched once");
 }
 
 void WireRig::FinishOnDevice(uint64_t ticket) {
   Message* message = ledger_.Find(ticket);
-  if (!message || message->job->stage != Job::kLaunched) return;
-  message->job->stage = Job::kFinished;
+  if (!message || message->parcel->stage != Parcel::kLaunched) return;
+  message->parcel->stage = Parcel::kFinished;
   message->live() ? peer_.Examine(*message) : ledger_.End(*message);
   Pump();
 }
@@ -197,7 +197,7 @@ void WireRig::Pump() {
 }
 
 void WireRig::Settle() {
-  while (Call* call = ledger_.TakeChanged()) ledger_.Settle(*call);
+  while (Call* call = ledger_.TakeChanged()) ledger_.Report(*call);
   for (JaxXhost_Report report; ledger_.TakeReports(&report, 1);) {
     if (report.released) Release(posted_.at(report.user_id - 1));
   }
@@ -207,18 +207,18 @@ void WireRig::Release(Posted& posted) {
   Require(!!posted.memory, "a call is released once");
   posted.last_contents = *std::exchange(posted.memory, nullptr);
   const Call& call = *posted.call;
-  const Job& job = *call.messages[0].job;
-  Require(job.stage != Job::kLaunched, "no stream still uses released memory");
+  const Parcel& parcel = *call.messages[0].parcel;
+  Require(parcel.stage != Parcel::kLaunched, "no stream still uses released memory");
   if (call.error) {
     const std::string& text = call.error->message;
     Require(Printable(text, SIZE_MAX) == text, "a peer's text is escaped");
   } else if (!call.cuda) {
-    Require(job.moved >= job.payload.size(), "success means that the bytes have moved");
+    Require(parcel.moved >= parcel.payload.size(), "success means that the bytes have moved");
   }
 
   std::string_view contents = posted.last_contents;
   auto blank = [](std::string_view part) { return part.find_first_not_of(kBlank) == part.npos; };
-  if (job.direction == Direction::kSend || job.moved == 0 || call.cuda) {
+  if (parcel.direction == Direction::kSend || parcel.moved == 0 || call.cuda) {
     Require(blank(contents), "only incoming host bytes change memory");
   } else if (posted.shape == Shape::kStrided || posted.shape == Shape::kNibbles) {
     for (size_t gap = 16; gap < contents.size(); gap += 32) {

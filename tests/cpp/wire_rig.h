@@ -78,11 +78,11 @@ class WireRig final : TransportEvents, DeviceTransport {
     std::string last_contents;
   };
 
-  void Submit(std::shared_ptr<Job> job) override;
-  void Abort(const std::shared_ptr<Job>& job, const Error&) override { job->failed = true; }
+  void Submit(std::shared_ptr<Parcel> parcel) override;
+  void Abort(const std::shared_ptr<Parcel>& parcel, const Error&) override { parcel->failed = true; }
   Failure OnPeerBytes(int, std::string_view) override { return {}; }
   void DropPeer(int, const Error&) override {}
-  void JobChanged(uint64_t, Failure) override {}
+  void ParcelChanged(uint64_t, Failure) override {}
   void SendToPeer(int, std::string) override {}
 
   void Pump();

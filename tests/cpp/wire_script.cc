@@ -50,7 +50,7 @@ void TryHello(std::string_view bytes) {
   auto hello = BodyReader(bytes).Get<Hello>();
   if (hello.Objection(card, 0, 2)) return;
   Require(std::string_view(hello.token.data(), kTokenBytes) == card.token, "the token is right");
-  Require(hello.from == 1 && hello.lane >= -1 && hello.lane < 2, "a greeting is in range");
+  Require(hello.from == 1 && hello.stripe >= -1 && hello.stripe < 2, "a greeting is in range");
 }
 
 void Take(WireRig& rig, Step step, uint8_t a, uint8_t b, uint8_t c, std::string_view text) {

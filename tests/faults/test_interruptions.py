@@ -9,7 +9,9 @@ import pytest
 
 import jax_xhost
 from harness import assert_equal, eventually, over, pattern
-from jax_xhost import _abi, _calls, _link, _pairing, _session, _transfer
+from jax_xhost._base import _abi
+from jax_xhost._link import _link, _pairing
+from jax_xhost._runtime import _calls, _session, _transfer
 
 FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
 FILES = {module.__file__ for module in (_calls, _link, _pairing, _session, _transfer)}

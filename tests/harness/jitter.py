@@ -15,7 +15,8 @@ _LONGEST_PAUSE = 0.002
 
 
 def install():
-    files = {str(pathlib.Path(jax_xhost.__file__).with_name(f"_{name}.py")) for name in _MODULES}
+    root = pathlib.Path(jax_xhost.__file__).parent
+    files = {str(path) for name in _MODULES for path in root.glob(f"_*/_{name}.py")}
     draw, sleep = random.Random(0).random, time.sleep
 
     def on_line(frame, event, argument):

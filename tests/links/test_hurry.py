@@ -3,9 +3,9 @@
 import itertools
 import types
 
-from jax_xhost import _abi
-from jax_xhost._notes import CALL, Note
-from jax_xhost._pairing import Call, Pairing
+from jax_xhost._base import _abi
+from jax_xhost._link._notes import CALL, Note
+from jax_xhost._link._pairing import Call, Pairing
 
 
 def test_a_bounded_wait_ends_while_another_transfer_keeps_moving():

@@ -2,9 +2,9 @@
 
 import random
 
-from jax_xhost._leaf import Leaf, Side
-from jax_xhost._notes import CALL, Note, Reader, Writer
-from jax_xhost._routes import Tiling
+from jax_xhost._link._notes import CALL, Note, Reader, Writer
+from jax_xhost._tree._leaf import Leaf, Side
+from jax_xhost._tree._tiling import Tiling
 
 
 def test_a_slot_that_is_given_to_another_side_names_that_one():

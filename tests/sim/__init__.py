@@ -36,13 +36,13 @@ def environment() -> dict[str, str]:
 
 def install() -> None:
     """Makes jax_xhost treat CPU devices as CUDA devices. Call it before the first transfer."""
-    from jax_xhost import _compat
+    from jax_xhost._base import _compat
 
     from . import seam
 
     library.load()
     for name in ("platform_of", "cuda_ordinal", "borrow_on_stream", "register_ffi"):
-        assert hasattr(_compat, name), f"jax_xhost._compat has no {name}"
+        assert hasattr(_compat, name), f"jax_xhost._base._compat has no {name}"
         setattr(_compat, name, getattr(seam, name))
 
 

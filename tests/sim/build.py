@@ -17,7 +17,7 @@ _DRIVER = ("state", "stream", "ledger", "driver", "control", "ffi_shim")
 _NCCL = ("wire", "communicator", "nccl")
 _FLAGS = ("-std=c++20", "-O1", "-g1", "-fPIC", "-pthread", "-Wall", "-Wextra")
 
-API_HEADER = _ROOT / "plugin" / "cuda" / "api.h"
+API_HEADER = _ROOT / "plugin" / "transport" / "nccl" / "api.h"
 
 
 def compiler() -> list[str]:

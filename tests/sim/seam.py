@@ -1,4 +1,4 @@
-"""Stand-ins for the functions of `jax_xhost._compat` that tell a GPU from a CPU."""
+"""Stand-ins for the functions of `jax_xhost._base._compat` that tell a GPU from a CPU."""
 
 import contextlib
 import ctypes

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/api.h"
+#include "transport/nccl/api.h"
 
 // Declared from the product's own table, so a definition that drifts from it does not compile.
 namespace xhost::cuda {

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jax_xhost import _session
+from jax_xhost._runtime import _session
 from jax_xhost.cli._arguments import GIB, UsageError
 
 

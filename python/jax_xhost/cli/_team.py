@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jax_xhost import _compat
+from jax_xhost._base import _compat
 
 _TIMEOUT_MS = 600_000
 

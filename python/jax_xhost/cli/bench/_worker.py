@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 import jax_xhost
-from jax_xhost import _compat, _session
+from jax_xhost._base import _compat
+from jax_xhost._runtime import _session
 from jax_xhost.cli import _machine
 from jax_xhost.cli._team import Team
 from jax_xhost.cli.bench import _cases, _crowd, _lanes, _memory, _pingpong, _pipeline

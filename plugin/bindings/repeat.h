@@ -1,0 +1,110 @@
+// Takes the memory of a call that repeats an earlier one, without entering the interpreter.
+//
+// _repeats.py says which calls qualify, and supplies every function of JAX's that is called here.
+// All of this runs under the GIL, but any call into Python may let another thread in.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "bindings/program.h"
+
+namespace xhost::bindings {
+
+using Claims = std::tuple<uint64_t, uint64_t, uint64_t>;
+
+struct Hooks {
+  nb::object array_type, flatten, is_deleted, shards, address, second_handle, borrow, wait;
+  std::vector<nb::object> context;  // JAX's settings. Each has a `value`.
+  nb::object judge_context;         // Gives a Plainness, which depends on those values alone.
+};
+
+enum Plainness { kNotPlain, kPlainUnlessWide, kPlain };
+
+struct LeafForm {
+  size_t place;  // In the pytree's own order.
+  bool held;
+  nb::object type, signature_of, signature;
+  // Recognises a remote leaf that cannot change: a spec itself, or a weak reference to an array.
+  nb::object handle;  // Or None.
+};
+
+// One tree as an earlier call had it.
+struct Form {
+  nb::object structure;          // None for a bare leaf.
+  std::vector<LeafForm> leaves;  // In the order of their paths.
+  bool unsharded;
+};
+
+struct Repeat {
+  struct Batch {
+    nb::object fence;
+    std::vector<size_t> members;  // Indices into dst.leaves.
+  };
+
+  Form src, dst;
+  std::vector<Batch> batches;
+  bool wide;
+  nb::object program;  // A Program.
+  Claims claims;
+  nb::object channels;
+  nb::object tree;         // Of the destinations.
+  nb::object count_moves;  // For when a fence had to copy.
+  size_t successor = 0;    // The repeat that came next last time.
+};
+
+// The consumed destinations of one call, and what is needed to submit it.
+struct Taken {
+  nb::object program;
+  Claims claims;
+  nb::object tree, structure;
+  nb::list arrays;  // In the pytree's own order.
+  std::vector<uintptr_t> sources, destinations;
+
+  nb::object AsTheyAre() const;
+};
+
+class Repeats {
+ public:
+  explicit Repeats(Hooks hooks) : hooks_(std::move(hooks)) {}
+
+  void Add(Repeat repeat) { known_.push_back(std::make_shared<Repeat>(std::move(repeat))); }
+  // Freeing an object can let other threads in, so the table must be empty by then.
+  void Clear() { auto dropped = std::exchange(known_, {}); }
+  // The loans of the sources, and the destinations. Nothing, and nothing consumed, unless the call
+  // is like a known one in all but its memory, and no two of its leaves share any. Nothing too if
+  // `check(channels, tag)`, which may be None, returns a failure.
+  std::optional<std::pair<nb::list, Taken>> Take(nb::handle arrays, nb::handle dsts,
+                                                 nb::handle check, nb::handle tag);
+
+ private:
+  struct Flat {
+    nb::list leaves;
+    nb::object structure;
+  };
+
+  Plainness JudgeContext();
+  Flat Flatten(nb::handle tree) const;
+  std::shared_ptr<Repeat> Find(const Flat& src, const Flat& dst);
+  bool Fits(LeafForm& form, nb::handle leaf) const;
+  bool Fits(Form& form, const Flat& flat) const;
+  std::vector<nb::object> Shards(const Form& form, const nb::list& leaves) const;
+  std::vector<uintptr_t> Addresses(const std::vector<nb::object>& shards) const;
+  void Consume(const Repeat& repeat, Taken& taken) const;
+
+  const Hooks hooks_;
+  std::vector<std::shared_ptr<Repeat>> known_;
+  size_t latest_ = 0;
+  std::vector<nb::object> judged_values_;
+  Plainness judgement_ = kNotPlain;
+  const nb::object value_name_ = nb::steal(PyUnicode_InternFromString("value"));
+};
+
+void BindRepeats(nb::module_& m);
+
+}  // namespace xhost::bindings

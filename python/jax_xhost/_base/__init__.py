@@ -1,0 +1,1 @@
+"""Errors, settings, and what we use of JAX's internals."""

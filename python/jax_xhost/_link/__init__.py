@@ -1,0 +1,1 @@
+"""How two separate jobs find each other and become one session."""

@@ -1,0 +1,83 @@
+"""Lets the processes of one job act as one towards another job. Process 0 speaks for them."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_xhost._base._errors import PeerError, TransferError, TransferTimeout
+from jax_xhost._base._store import JobStore
+
+# How long a step that needs no waiting may take, and how late process 0 may be with its verdict.
+GRACE_SECONDS = 30.0
+
+
+class Interrupted(Exception):
+    """The other job went away halfway; another attempt may succeed."""
+
+
+_ERRORS = {
+    kind.__name__: kind
+    for kind in (TransferTimeout, PeerError, TransferError, Interrupted, OSError, ValueError)
+}
+_numbers = itertools.count()
+
+
+class Consensus:
+    """All processes create their teams, and take each consensus's steps, in the same order."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = jax.process_index(), jax.process_count()
+        self._store = JobStore()
+        self._prefix = f"jax_xhost/link/{next(_numbers)}"
+        self._steps = itertools.count()
+        self._spent: list[str] = []
+
+    def decide(self, own: Any, act: Callable[[list[Any]], Any], deadline: float) -> Any:
+        """Process 0 calls `act` with every process's value. All get its result, or its error."""
+        if self.size == 1:
+            return act([own])
+        step = f"{self._prefix}/{next(self._steps)}"
+        if self.rank == 0:
+            return self._lead(step, own, act, deadline)
+        self._store.put(f"{step}/{self.rank}", json.dumps(own))
+        verdict = self._store.get(f"{step}/verdict", deadline + GRACE_SECONDS)
+        if verdict is None:
+            raise _absent(0)
+        kind, value = json.loads(verdict)
+        if kind:
+            raise _ERRORS[kind](value)
+        return value
+
+    def _lead(self, step: str, own: Any, act: Callable[[list[Any]], Any], deadline: float) -> Any:
+        try:
+            values = [own]
+            for rank in range(1, self.size):
+                if (value := self._store.get(f"{step}/{rank}", deadline)) is None:
+                    raise _absent(rank)
+                values.append(json.loads(value))
+            while self._spent:  # Everybody has left the earlier steps.
+                self._store.delete(self._spent.pop())
+            verdict = ["", act(values)]
+            return verdict[1]
+        except BaseException as error:
+            kinds = (name for name, kind in _ERRORS.items() if isinstance(error, kind))
+            verdict = [next(kinds, "TransferError"), str(error) or type(error).__name__]
+            raise
+        finally:
+            self._store.put(f"{step}/verdict", json.dumps(verdict))
+            self._spent.append(step)
+
+
+def _absent(rank: int) -> TransferTimeout:
+    return TransferTimeout(
+        f"process {rank} of this job did not make the call in time; every process of a job calls "
+        f"listen, accept and connect, in the same order"
+    )
+
+
+def deadline_after(seconds: float) -> float:
+    return time.monotonic() + seconds

@@ -1,0 +1,1 @@
+"""The backends, which borrow sources and claim destinations."""

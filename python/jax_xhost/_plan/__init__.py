@@ -1,0 +1,1 @@
+"""From shardings and indices to pieces. Pure and cached."""

@@ -1,0 +1,1 @@
+"""The path of a call: `start`, `Transfer` and the session."""

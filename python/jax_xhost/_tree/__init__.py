@@ -1,0 +1,1 @@
+"""Pytrees as plain data: paths, leaves and their descriptions."""

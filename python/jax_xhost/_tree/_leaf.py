@@ -1,0 +1,90 @@
+"""One side of a call as plain data."""
+
+import dataclasses
+import functools
+import math
+
+from jax_xhost._base._errors import printable
+from jax_xhost._tree._tiling import Tiling
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """What an array is and where it lies. Equal leaves are one object, so they hash cheaply."""
+
+    shape: tuple[int, ...]  # As stored: typed PRNG keys have further, trailing dimensions.
+    ndim: int  # Without those.
+    dtype: str
+    bits: int  # Of a stored element.
+    tiling: Tiling
+    platform: str
+    # Known only to the process that holds it.
+    devices: tuple[int, ...] = ()  # The indices of its local shards' devices, in their order.
+    order: tuple[int, ...] | None = None  # Its dimensions from major to minor, unless row-major.
+
+    @functools.cached_property
+    def shard_shape(self) -> tuple[int, ...]:
+        return tuple(n // parts for n, parts in zip(self.shape, self.tiling.grid, strict=True))
+
+    @functools.cached_property
+    def empty(self) -> bool:
+        return math.prod(self.shape) == 0
+
+    @functools.cached_property
+    def type_text(self) -> str:
+        return f"{self.dtype} {self.shape[: self.ndim]}"
+
+    @property
+    def borrowable(self) -> bool:
+        """Whether DLPack, which is how a source is kept intact, takes its type."""
+        return self.bits >= 8 and not self.dtype.startswith("float6")
+
+    def axis(self, axis: int) -> int | None:
+        return axis % self.ndim if -self.ndim <= axis < self.ndim else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Side:
+    """All leaves of `arrays` or of `dsts`, in the order of their paths."""
+
+    paths: tuple[str, ...]
+    leaves: tuple[Leaf, ...]
+
+    @functools.cached_property
+    def processes(self) -> frozenset[int]:
+        return frozenset().union(*{leaf.tiling.processes for leaf in self.leaves})
+
+    @functools.cached_property
+    def held(self) -> list[int]:
+        """The leaves of which this process has a shard."""
+        return [i for i, leaf in enumerate(self.leaves) if leaf.devices]
+
+    @functools.cached_property
+    def unsharded(self) -> bool:
+        """Whether each leaf lies on one device, and so is its own only shard."""
+        tilings = {leaf.tiling for leaf in self.leaves}
+        return all(len(t.holders) == len(t.holders[0]) == 1 for t in tilings)
+
+    @functools.cached_property
+    def borrowable(self) -> bool:
+        return all(leaf.borrowable for leaf in self.leaves)
+
+    @functools.cached_property
+    def wide(self) -> bool:
+        """Whether JAX might narrow a leaf, with 64-bit types turned off."""
+        return any(leaf.bits >= 64 for leaf in self.leaves)
+
+    @functools.cached_property
+    def local_bytes(self) -> int:
+        return sum(math.prod(x.shard_shape) * len(x.devices) * x.bits // 8 for x in self.leaves)
+
+    @functools.cached_property
+    def platform(self) -> str | None:
+        return self.leaves[0].platform if self.leaves else None
+
+    def name(self, index: int) -> str:
+        return name_of(self.paths[index])
+
+
+def name_of(path: str) -> str:
+    return f"leaf '{printable(path, 300)}'" if path else "the only leaf"

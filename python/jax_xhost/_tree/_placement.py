@@ -1,0 +1,107 @@
+"""JAX's devices, shardings and dtypes as the plain data that plans are made from."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.extend.backend
+import jax.numpy as jnp
+from jax.sharding import Sharding
+
+from jax_xhost._base import _abi, _compat
+from jax_xhost._tree._leaf import Leaf
+from jax_xhost._tree._tiling import Place, Tiling
+
+
+@functools.lru_cache(maxsize=8)
+def _device_ids(client: Any) -> dict[Any, int]:
+    counts: dict[int, int] = {}
+    ids = {}
+    for device in sorted(client.devices(), key=lambda device: device.id):
+        index = counts[device.process_index] = counts.get(device.process_index, -1) + 1
+        ids[device] = device.process_index << _abi.PROCESS_SHIFT | index
+    return ids
+
+
+def device_id(device: Any) -> int:
+    return _device_ids(device.client)[device]
+
+
+def cuda_ordinals() -> list[int]:
+    """Of this process's CUDA devices, by their index."""
+    for backend in jax.extend.backend.backends().values():
+        devices = sorted(backend.local_devices(), key=device_id)
+        if devices and _compat.platform_of(devices[0]) == "cuda":
+            return [_compat.cuda_ordinal(device) for device in devices]
+    return []
+
+
+@functools.cache
+def place_in_job() -> Place:
+    hosts = {device.process_index: _compat.host_of(device) for device in jax.devices()}
+    return Place(jax.process_index(), tuple(hosts.get(p, -1) for p in range(jax.process_count())))
+
+
+@functools.lru_cache(maxsize=1024)
+def _tiling(sharding: Sharding, ndim: int, trailing: int) -> Tiling:
+    # Any grid divides this shape, so one look serves every shape of this rank.
+    size = sharding.num_devices
+    tiles: dict[tuple[int, ...], list[int]] = {}
+    for device, index in sharding.devices_indices_map((size,) * ndim).items():
+        tiles.setdefault(tuple(part.start or 0 for part in index), []).append(device_id(device))
+    grid = tuple(len(set(starts)) for starts in zip(*tiles, strict=True))
+    assert math.prod(grid) == len(tiles)
+    return Tiling(grid + (1,) * trailing, tuple(tuple(sorted(tiles[t])) for t in sorted(tiles)))
+
+
+def is_key_dtype(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+@functools.lru_cache(maxsize=1024)
+def _platform(sharding: Sharding) -> str:
+    platform = _compat.platform_of(next(iter(sharding.device_set)))
+    if platform not in ("cpu", "cuda"):
+        raise ValueError(f"is on {platform}, and only CPUs and CUDA GPUs work; use jax.device_put")
+    if platform == "cuda" and sharding.memory_kind not in (None, "device"):
+        raise ValueError(
+            f"has the memory kind '{sharding.memory_kind}', and on GPU only 'device' works; move "
+            f"it with jax.device_put first"
+        )
+    if getattr(getattr(sharding, "spec", None), "unreduced", None):
+        raise ValueError("is an unreduced sum, whose shards differ; reshard it to reduce it first")
+    return platform
+
+
+@functools.lru_cache(maxsize=8192)
+def make_leaf(
+    shape: tuple[int, ...], dtype: Any, sharding: Sharding, order: tuple[int, ...] | None
+) -> Leaf:
+    """Its errors are sentences without their subject, which is the leaf."""
+    trailing = _compat.key_shape(dtype) if is_key_dtype(dtype) else ()
+    if not trailing and not (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number)):
+        raise ValueError(f"has dtype {dtype}, which holds no plain numbers; leave it out")
+    if len(shape + trailing) > _abi.MAX_RANK:
+        raise ValueError(f"has more than {_abi.MAX_RANK} dimensions; reshape it")
+    platform = _platform(sharding)
+    try:
+        tiling = _tiling(sharding, len(shape), len(trailing))
+    except (ValueError, IndexError, AssertionError):
+        tiling = None
+    if tiling is None or any(n % parts for n, parts in zip(shape, tiling.grid, strict=False)):
+        raise ValueError(
+            f"has shape {shape}, which {sharding} does not cut into equal shards; change one of "
+            f"them"
+        )
+    bits = 32 if trailing else jax.dtypes.itemsize_bits(dtype)
+    return Leaf(
+        shape=shape + trailing,
+        ndim=len(shape),
+        dtype=str(dtype),
+        bits=8 if bits == 6 or dtype == jnp.bool_ else bits,  # XLA stores these one to a byte.
+        tiling=tiling,
+        platform=platform,
+        devices=tuple(device_id(d) & _abi.INDEX_MASK for d in _compat.local_devices(sharding)),
+        order=None if order is None or list(order) == sorted(order) else order,
+    )

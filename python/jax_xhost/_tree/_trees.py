@@ -1,0 +1,184 @@
+"""Checks and describes the pytrees that users pass."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jax_xhost._base import _abi, _compat
+from jax_xhost._tree import _placement
+from jax_xhost._tree._leaf import Leaf, Side, name_of
+from jax_xhost._tree._slot import Slot
+
+ARRAY, SLOT, SPEC = "array", "slot", "spec"
+
+_ACCEPTED = {
+    "arrays": (ARRAY, SPEC),
+    "dsts": (ARRAY, SLOT, SPEC),
+    "recycle's arrays": (ARRAY,),
+    "reserve's specs": (SPEC,),
+}
+_CURES = {
+    ARRAY: "a jax.Array; use recycle to turn arrays into slots",
+    SLOT: "a Slot, which cannot be read and needs no recycling; pass it as a destination",
+    SPEC: "a ShapeDtypeStruct, which has no memory; use reserve to allocate slots",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tree:
+    """All that is the same from call to call. Its lists are in the order of the paths."""
+
+    side: Side
+    kinds: tuple[str, ...]
+    key_dtypes: dict[int, Any]  # Of the leaves that are typed PRNG keys.
+    structure: Any
+    order: list[int] | None  # Where each leaf is in the pytree's own order, if that differs.
+    comparable: bool = True  # False if its containers' metadata cannot be, so it is used only once.
+
+    @functools.cached_property
+    def all_held_arrays(self) -> bool:
+        """The common case, in which the leaves are the plain arrays to work on."""
+        held = len(self.side.held) == len(self.kinds)
+        return held and not self.key_dtypes and set(self.kinds) <= {ARRAY}
+
+    @functools.cached_property
+    def all_remote_arrays(self) -> bool:
+        """As the destinations of a process that only sends may be: there is nothing to do."""
+        return not self.side.held and set(self.kinds) <= {ARRAY}
+
+    def plain(self, leaves: Sequence[Any], index: int) -> Any:
+        """The plain array behind a leaf, or None for a spec."""
+        if self.kinds[index] is SPEC:
+            return None
+        array = leaves[index]._array if self.kinds[index] is SLOT else leaves[index]
+        return _compat.key_data(array) if index in self.key_dtypes else array
+
+    def held_shards(self, leaves: list[Any]) -> list[Any]:
+        """This process's shards, leaf by leaf. A spec has none yet."""
+        if not self.all_held_arrays:
+            leaves = [self.plain(leaves, i) for i in self.side.held if self.kinds[i] is not SPEC]
+        return self.shards_of(leaves)
+
+    def shards_of(self, held: list[Any]) -> list[Any]:
+        return held if self.side.unsharded else _compat.all_shards(held)
+
+    @functools.cached_property
+    def _places(self) -> list[int] | None:
+        """The inverse of `order`."""
+        return self.order and sorted(range(len(self.order)), key=self.order.__getitem__)
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        if self._places:
+            leaves = list(map(leaves.__getitem__, self._places))
+        return self.structure.unflatten(leaves)
+
+
+def refuse_tracing(function: str) -> TypeError:
+    return TypeError(
+        f"jax_xhost.{function} cannot be traced by jit, grad or vmap; call it outside, between "
+        f"your jitted functions, on their results. For gradients, send the cotangents of jax.vjp "
+        f"back."
+    )
+
+
+def _names_devices(sharding: Any) -> bool:
+    abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    return isinstance(sharding, Sharding) and not abstract
+
+
+def _kind(leaf: Any, subject: str, role: str) -> str:
+    if isinstance(leaf, _compat.Tracer):
+        raise TypeError(f"{subject} is a tracer: {refuse_tracing('transfer')}")
+    if isinstance(leaf, jax.Array | Slot | jax.ShapeDtypeStruct):
+        kind = ARRAY if isinstance(leaf, jax.Array) else SLOT if isinstance(leaf, Slot) else SPEC
+    else:
+        what = "a NumPy array" if isinstance(leaf, np.ndarray) else f"of type {type(leaf).__name__}"
+        raise TypeError(
+            f"{subject} is {what}, not a jax.Array; make it one with jax.device_put(value, "
+            f"sharding), or leave it out"
+        )
+    if kind not in _ACCEPTED[role]:
+        raise TypeError(f"{subject} is {_CURES[kind]}")
+    if isinstance(leaf, Slot) and leaf._array is None:
+        raise ValueError(f"{subject} is a Slot that was already used; make a new one with recycle")
+    if isinstance(leaf, jax.Array) and leaf.is_deleted():
+        raise ValueError(
+            f"{subject} has been deleted, donated or used as a destination; use the array that "
+            f"replaced it, such as the result of that transfer"
+        )
+    if not _names_devices(leaf.sharding):
+        raise ValueError(
+            f"{subject} has no sharding that names devices; pass "
+            f"jax.ShapeDtypeStruct(shape, dtype, sharding=...)"
+        )
+    return kind
+
+
+def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
+    if kind is not SPEC:
+        leaf = leaf._array if kind is SLOT else leaf
+        leaf = _compat.key_data(leaf) if _placement.is_key_dtype(leaf.dtype) else leaf
+    layout = leaf.format.layout if leaf.sharding.addressable_devices else None
+    if getattr(layout, "tiling", None):
+        raise ValueError(f"{subject} has a tiled layout; give it a plain one with jax.device_put")
+    return getattr(layout, "major_to_minor", None)
+
+
+def describe(tree: Any, role: str) -> Tree:
+    entries, structure = jax.tree.flatten_with_path(tree)
+    if len(entries) > _abi.MAX_LEAVES:
+        raise ValueError(
+            f"{role} has {len(entries)} leaves and the limit is {_abi.MAX_LEAVES}; split the call"
+        )
+    # With a separator, so that [1][11] and [11][1] differ.
+    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in entries]
+    order = sorted(range(len(paths)), key=paths.__getitem__)
+    paths.sort()
+    leaves: list[Leaf] = []
+    kinds, key_dtypes = [], {}
+    for i, (path, place) in enumerate(zip(paths, order, strict=True)):
+        given, subject = entries[place][1], f"{name_of(path)} of {role}"
+        if i and path == paths[i - 1]:
+            raise ValueError(f"two leaves of {role} have the path {path!r}; rename one of them")
+        kind = _kind(given, subject, role)
+        layout = _layout_order(given, kind, subject)
+        try:
+            leaf = _placement.make_leaf(tuple(given.shape), given.dtype, given.sharding, layout)
+        except ValueError as error:
+            raise ValueError(f"{subject} {error}") from None
+        if role == "arrays" and kind is SPEC and leaf.devices:
+            raise TypeError(
+                f"{subject} is a ShapeDtypeStruct, but this process holds shards of it; pass the "
+                f"jax.Array itself"
+            )
+        if leaves and leaf.platform != leaves[0].platform and role in ("arrays", "dsts"):
+            raise ValueError(
+                f"{subject} is on {leaf.platform} but {name_of(paths[0])} is on "
+                f"{leaves[0].platform}; send CPU and GPU arrays in separate calls"
+            )
+        if len(leaf.shape) > leaf.ndim:
+            key_dtypes[i] = given.dtype
+        leaves.append(leaf)
+        kinds.append(kind)
+    in_order = order == list(range(len(order)))
+    side = Side(tuple(paths), tuple(leaves))
+    return Tree(side, tuple(kinds), key_dtypes, structure, None if in_order else order)
+
+
+def named_processes(tree: Any) -> frozenset[int]:
+    """The processes that the shardings of a tree name, however wrong the tree is otherwise."""
+    shardings: set[Any] = set()
+    try:
+        leaves = jax.tree.leaves(tree)
+    except Exception:
+        leaves = []
+    for leaf in leaves:
+        sharding = None if isinstance(leaf, _compat.Tracer) else getattr(leaf, "sharding", None)
+        if _names_devices(sharding):
+            shardings.add(sharding)
+    return frozenset(device.process_index for s in shardings for device in s.device_set)
