@@ -16,7 +16,8 @@ struct Error {
   JaxXhost_Code code = JaxXhost_System;
   std::string message;
   int peer = -1;
-  uint64_t cause = 0;  // Shared by all errors that stem from one failure.
+  uint64_t cause = 0;      // Shared by all errors that stem from one failure.
+  bool cancelled = false;  // That failure is a cancellation, here or at the peer.
 };
 
 // Empty on success.

@@ -52,7 +52,7 @@ int Traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (!nb::inst_ready(self)) return 0;
   const Taken& taken = *nb::inst_ptr<Taken>(self);
-  for (PyObject* member : {taken.tree.ptr(), taken.structure.ptr(), taken.arrays.ptr()}) {
+  for (PyObject* member : {taken.call.ptr(), taken.structure.ptr(), taken.arrays.ptr()}) {
     Py_VISIT(member);
   }
   return 0;
@@ -171,7 +171,7 @@ void Repeats::Consume(const Repeat& repeat, Taken& taken) const {
     nb::list addresses;
     for (uintptr_t address : before) addresses.append(address);
     repeat.count_moves(InPathOrder(repeat.dst, given), InPathOrder(repeat.dst, taken.arrays),
-                        addresses);
+                       addresses);
   }
   // The results of one program are ready together.
   for (const Repeat::Batch& batch : repeat.batches) {
@@ -179,31 +179,30 @@ void Repeats::Consume(const Repeat& repeat, Taken& taken) const {
   }
 }
 
-std::optional<std::pair<nb::list, Taken>> Repeats::Take(nb::handle arrays, nb::handle dsts,
-                                                         nb::handle check, nb::handle tag) {
+std::optional<Taken> Repeats::Take(nb::handle arrays, nb::handle dsts, Loans& loans, bool troubled,
+                                   nb::handle admit) {
   Plainness plainness = known_.empty() ? kNotPlain : JudgeContext();
   if (plainness == kNotPlain) return {};
   Flat src = Flatten(arrays), dst = Flatten(dsts);
   std::shared_ptr<Repeat> repeat = Find(src, dst);
   if (!repeat || (repeat->wide && plainness != kPlain)) return {};
-  if (!check.is_none() && !check(repeat->channels, tag).is_none()) return {};
 
   std::vector<nb::object> read = Shards(repeat->src, src.leaves);
-  Taken taken{repeat->program,
-              repeat->claims,
-              repeat->tree,
-              dst.structure,
-              dst.leaves,
-              Addresses(read),
-              Addresses(Shards(repeat->dst, dst.leaves))};
+  Taken taken{
+      repeat->program, repeat->claims, repeat->marks,   repeat->call,
+      dst.structure,   dst.leaves,     Addresses(read), Addresses(Shards(repeat->dst, dst.leaves))};
   if (AnyShared(repeat->dst, taken)) return {};
   // Sources come first: their computation may have failed, and then nothing is to be consumed.
-  nb::list loans;
-  for (nb::handle shard : read) {
-    loans.append(Invoke(hooks_.borrow, Invoke(hooks_.second_handle, shard)));
+  if (!read.empty()) {
+    nb::list holds;
+    for (nb::handle shard : read)
+      holds.append(Invoke(hooks_.borrow, Invoke(hooks_.second_handle, shard)));
+    loans.Add(std::move(holds), taken.sources);
   }
+  if (troubled || !Loans::Lenders(taken.destinations).empty())
+    admit(repeat->call, taken.destinations);
   if (!repeat->batches.empty()) Consume(*repeat, taken);
-  return std::pair(std::move(loans), std::move(taken));
+  return taken;
 }
 
 void BindRepeats(nb::module_& m) {
@@ -225,7 +224,7 @@ void BindRepeats(nb::module_& m) {
   static const PyType_Slot kCollectable[] = {{Py_tp_traverse, reinterpret_cast<void*>(Traverse)},
                                              {}};
   nb::class_<Taken>(m, "Taken", nb::type_slots(kCollectable))
-      .def_ro("tree", &Taken::tree)
+      .def_ro("call", &Taken::call)
       .def("as_they_are", &Taken::AsTheyAre)
       .def("hand_back", [](const Taken& self, nb::handle) { return self.AsTheyAre(); });
   nb::class_<Repeats>(m, "Repeats")
@@ -235,21 +234,21 @@ void BindRepeats(nb::module_& m) {
              Object address, Object second_handle, Object borrow, Object wait,
              std::vector<Object> context, Object judge_context) {
             new (self) Repeats({array_type, flatten, is_deleted, shards, address, second_handle,
-                                 borrow, wait, context, judge_context});
+                                borrow, wait, context, judge_context});
           },
           "array_type"_a, "flatten"_a, "is_deleted"_a, "shards"_a, "address"_a, "second_handle"_a,
           "borrow"_a, "wait"_a, "context"_a, "judge_context"_a)
       .def("add",
            [](Repeats& self, const Form& src, const Form& dst, const Batches& batches, bool wide,
-              Object program, Claims claims, Object channels, Object tree, Object count_moves) {
-             Repeat repeat{src, dst, {}, wide, program, claims, channels, tree, count_moves};
+              Object program, Claims claims, Marks marks, Object call, Object count_moves) {
+             Repeat repeat{src, dst, {}, wide, program, claims, marks, call, count_moves};
              for (const auto& [fence, members] : batches) {
                repeat.batches.push_back({fence, members});
              }
              self.Add(std::move(repeat));
            })
       .def("clear", &Repeats::Clear)
-      .def("take", &Repeats::Take, nb::arg().none(), nb::arg().none(), nb::arg().none(),
+      .def("take", &Repeats::Take, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg());
 }
 

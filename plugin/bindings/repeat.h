@@ -12,11 +12,13 @@
 #include <utility>
 #include <vector>
 
+#include "bindings/loans.h"
 #include "bindings/program.h"
 
 namespace xhost::bindings {
 
 using Claims = std::tuple<uint64_t, uint64_t, uint64_t>;
+using Marks = std::pair<uint64_t, uint64_t>;  // The sides of a JaxXhost_Origin.
 
 struct Hooks {
   nb::object array_type, flatten, is_deleted, shards, address, second_handle, borrow, wait;
@@ -52,8 +54,8 @@ struct Repeat {
   bool wide;
   nb::object program;  // A Program.
   Claims claims;
-  nb::object channels;
-  nb::object tree;         // Of the destinations.
+  Marks marks;
+  nb::object call;         // What the trees were described as.
   nb::object count_moves;  // For when a fence had to copy.
   size_t successor = 0;    // The repeat that came next last time.
 };
@@ -62,7 +64,8 @@ struct Repeat {
 struct Taken {
   nb::object program;
   Claims claims;
-  nb::object tree, structure;
+  Marks marks;
+  nb::object call, structure;
   nb::list arrays;  // In the pytree's own order.
   std::vector<uintptr_t> sources, destinations;
 
@@ -76,11 +79,12 @@ class Repeats {
   void Add(Repeat repeat) { known_.push_back(std::make_shared<Repeat>(std::move(repeat))); }
   // Freeing an object can let other threads in, so the table must be empty by then.
   void Clear() { auto dropped = std::exchange(known_, {}); }
-  // The loans of the sources, and the destinations. Nothing, and nothing consumed, unless the call
-  // is like a known one in all but its memory, and no two of its leaves share any. Nothing too if
-  // `check(channels, tag)`, which may be None, returns a failure.
-  std::optional<std::pair<nb::list, Taken>> Take(nb::handle arrays, nb::handle dsts,
-                                                 nb::handle check, nb::handle tag);
+  // Borrows the sources into `loans` and consumes the destinations. It does nothing unless the call
+  // is like a known one in all but its memory, and no two of its leaves share any. Before it
+  // consumes, it calls `admit(call, destinations)`, which may raise, if the session is `troubled`
+  // or a destination is lent.
+  std::optional<Taken> Take(nb::handle arrays, nb::handle dsts, Loans& loans, bool troubled,
+                            nb::handle admit);
 
  private:
   struct Flat {

@@ -123,7 +123,7 @@ void Connector::Admit(Incoming& guest) {
   if (hello.stripe != Hello::kMain) {
     if (guest.local || !answer(kAccepted)) return;
     events_.StripeConnected(hello.from, Direction::kReceive, hello.stripe,
-                          MakeTcpStream(std::move(guest.socket)));
+                            MakeTcpStream(std::move(guest.socket)));
     return;
   }
 

@@ -95,7 +95,7 @@ bool Connector::ContinueDial(Outgoing& dial) {
     DialFailed(dial, dial.answer == kCrossed ? EALREADY : ECONNRESET);
   } else if (dial.stripe != Hello::kMain) {
     events_.StripeConnected(dial.peer, Direction::kSend, dial.stripe,
-                          MakeTcpStream(std::move(dial.socket)));
+                            MakeTcpStream(std::move(dial.socket)));
   } else {
     contact.connected = true;
     contact.wanted = false;

@@ -16,6 +16,10 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
     case JaxXhost_Enqueued:
       return !m.admitted || (m.direction() != Direction::kLocal && m.launches_early() &&
                              m.transport && m.parcel->stage < Parcel::kEnqueued);
+    case JaxXhost_Met:
+    case JaxXhost_Agreed:
+      return m.direction() != Direction::kLocal && m.state != Message::kMoving &&
+             (stage == JaxXhost_Agreed || !m.met);
     default:
       return true;
   }
@@ -23,7 +27,17 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
 
 }  // namespace
 
+uint64_t Message::size() const {
+  return call->bound ? parcel->payload.size() : call->expected_bytes / call->messages.size();
+}
+
 bool Call::Reached(JaxXhost_Stage stage, const Message* only) const {
+  if (stage == JaxXhost_Awaited) {
+    auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
+    auto came = [&](const Message& m) { return receives(m) && !HoldsBack(m, JaxXhost_Met); };
+    return error ? Reached(JaxXhost_Ended)
+                 : std::ranges::none_of(messages, receives) || std::ranges::any_of(messages, came);
+  }
   if (only && !error) return !HoldsBack(*only, stage);
   return std::ranges::none_of(messages, [&](const Message& m) { return HoldsBack(m, stage); });
 }

@@ -33,10 +33,13 @@ struct Message {
   std::shared_ptr<Parcel> parcel;
   std::shared_ptr<const std::string> description;
   Terms terms;
+  Provenance provenance;
 
   State state = kPosted;
   Transport* transport = nullptr;  // Set once the parcel is submitted.
   bool admitted = true;            // False while its channel is full.
+  bool announced = false;          // A receive whose open offer has gone out.
+  bool met = false;                // The peer has made its call.
   bool confirmed = false;          // A CUDA send has vouched for its bytes.
   bool held = false;               // Its bytes wait for kGo.
   bool peer_takes_stripes = false;
@@ -48,6 +51,7 @@ struct Message {
   int peer() const { return parcel->peer; }
   Direction direction() const { return parcel->direction; }
   const std::string& tag() const { return parcel->tag; }
+  uint64_t size() const;  // Until it is bound, its share of what the call expects.
   bool live() const { return state < kStopping; }
   bool pending() const { return state != kEnded && !orphan; }
   // Untagged CUDA work is launched at the call, before the two ends have agreed, to keep it in
@@ -59,11 +63,18 @@ struct Call {
   uint64_t user_id = 0;
   Duration timeout = kForever;
   bool cuda = false;
+  bool counted = true;
+  JaxXhost_Origin origin{};
+  std::string tag;
+  // Until it is bound, its messages only keep their places.
+  bool bound = true;
+  uint64_t expected_bytes = 0;
+  std::shared_ptr<const std::string> side, peer_side;  // If it needs the peers' to be planned.
   std::optional<std::string> refusal;
   JaxXhost_Pages pages{};  // What this process and the peers heard so far know.
   std::unordered_map<uint32_t, uint32_t> src_ties;
   std::vector<JaxXhost_Tie> dst_ties;
-  std::vector<Message> messages;  // Never resized after submission. A local one comes last.
+  std::vector<Message> messages;  // They never move after submission. A local one comes last.
   int unmet = 0;                  // Dependencies that are not ready.
   std::shared_ptr<void> holds;    // Keeps PJRT buffers alive until the call is released.
 
@@ -71,9 +82,11 @@ struct Call {
   std::optional<Time> hold_until;
   Failure error;  // The first.
   bool dirty = false;
+  bool meeting_reported = false;
   bool failure_reported = false;
   bool released = false;
 
+  bool ready() const { return bound && !unmet; }
   // With `only`, the stage of that one message.
   bool Reached(JaxXhost_Stage stage, const Message* only = nullptr) const;
 };

@@ -1,29 +1,13 @@
-// The life of calls: submission, failure, deadlines and cancellation.
+// Calls that are under way: failure, deadlines, waiting and cancellation.
 #include "engine/engine.h"
 
 namespace xhost {
 namespace {
 
-// How long a call keeps writing by itself while its peer keeps up, before it leaves the rest to
-// the engine's thread. Up to here, a send costs no thread hop.
-constexpr Duration kEagerTime = 300us;
-// In a running exchange the peer's offer is often just behind a send. Looking out for it this long
-// is cheaper than leaving the bytes until the caller is next here, or to the engine's thread.
-constexpr Duration kOfferGrace = 50us;
-// A caller spends several times this on each piece, and so does its peer. So after a call with
-// many, it pays to give both the offer and the caller longer to come.
-constexpr Duration kPatiencePerPiece = 2us;
-constexpr Duration kMostPatience = 600us;
-// For a send this large, waking the engine's thread to watch for the offer costs less than the
-// lease would.
-constexpr uint64_t kHandOverBytes = 2 << 20;
-constexpr size_t kHandOverPieces = 32;
-
-Error Closed() { return Invalid("the session is closed"); }
-
 void AppendDoneMarks(std::span<const Message> messages, std::vector<Mark>& marks) {
   for (const Message& message : messages) {
-    if (message.direction() == Direction::kSend || message.parcel->stage < Parcel::kLaunched) continue;
+    if (message.direction() == Direction::kSend || message.parcel->stage < Parcel::kLaunched)
+      continue;
     marks.insert(marks.end(), message.parcel->done.begin(), message.parcel->done.end());
   }
 }
@@ -36,70 +20,6 @@ Peer& Engine::Contact(int rank) {
   Peer& peer = PeerOf(rank);
   if (!peer.connected() && !peer.lost()) connector_->Want(rank);
   return peer;
-}
-
-Failure Engine::Submit(const std::shared_ptr<Call>& call) {
-  Lock lock(mutex_);
-  if (closing_) return Closed();
-  for (const Message& message : call->messages) {
-    if (message.direction() == Direction::kReceive &&
-        PeerOf(message.peer()).unfinished_receives() >= kMaxUnmatchedReceives) {
-      return Invalid(Cat(kMaxUnmatchedReceives, " receives from ",
-                         options_.PeerName(message.peer()),
-                         " are unfinished, which is the limit; wait for some of them"));
-    }
-  }
-  Driving driving(*this);
-  Time now = Clock::now();
-  ledger_.Open(call, now);
-  next_deadline_ = std::min(next_deadline_, now + call->timeout);
-  bool sends = false;
-  int64_t pieces = 0;
-  auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
-  bool holds = !call->cuda && std::ranges::count_if(call->messages, receives) > 1;
-  for (Message& message : call->messages) {
-    message.held = holds && receives(message) && message.parcel->payload.size();
-    if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);
-    sends |= message.direction() != Direction::kReceive;
-    pieces += std::ssize(message.parcel->payload.pieces());
-  }
-  patience_ = call->cuda ? 0s : std::min(pieces * kPatiencePerPiece, kMostPatience);
-  Propagate();
-  if (!call->cuda) TakeSnapshots(*call);
-  auto written = [&] {
-    return std::ranges::all_of(call->messages, [](const Message& m) {
-      return m.direction() == Direction::kReceive || !m.live() ||
-             (m.state == Message::kMoving && m.parcel->moved == m.parcel->payload.size());
-    });
-  };
-  Duration eager = kEagerTime + 4 * patience_;
-  Time grace = now < last_progress_ + eager ? now + kOfferGrace + patience_ : now;
-  while (sends && !written() && last_progress_ < now + eager) {
-    bool progress = Poll();
-    if (!Spin(progress, Clock::now(), grace)) break;
-  }
-  auto large_and_unmatched = [](const Message& m) {
-    return m.direction() == Direction::kSend && m.state == Message::kPosted &&
-           (m.parcel->payload.size() >= kHandOverBytes ||
-            m.parcel->payload.pieces().size() >= kHandOverPieces);
-  };
-  if (!call->cuda && std::ranges::any_of(call->messages, large_and_unmatched)) driving.Resign();
-  Flush();
-  return {};
-}
-
-// Sends what the peer takes right now, and copies the rest aside.
-void Engine::TakeSnapshots(Call& call) {
-  for (Message& message : call.messages) {
-    Parcel& parcel = *message.parcel;
-    Payload& source = parcel.direction == Direction::kLocal ? parcel.source : parcel.payload;
-    while (source.NeedsSpill(parcel.moved)) {
-      uint64_t before = parcel.moved;
-      Poll();
-      if (parcel.moved == before && source.NeedsSpill(before)) source.Spill();
-      mutex_.LetOthersIn(false);
-    }
-  }
 }
 
 void Engine::Fail(Message& message, Error error) {
@@ -135,10 +55,20 @@ void Engine::Propagate() {
   if (any && sleepers_) changed_.notify_all();
 }
 
+void Engine::FailWhole(Call& call, Error error) {
+  Driving driving(*this);
+  if (!call.error) call.error = ledger_.Stamp(error, error.peer);
+  for (Message& message : call.messages) Fail(message, *call.error);
+  Propagate();
+  Flush();
+}
+
 // A failed call writes nothing more, but its channels to healthy peers go on: sends continue, and
 // receives take their bytes and throw them away. Only a GPU stream cannot be told to do that.
+// A call that was waiting for its peers' sides can never be planned, so all of it fails.
 void Engine::Abandon(Call& call) {
   for (Message& message : call.messages) {
+    if (call.side) Fail(message, *call.error);
     if (!message.live() || message.orphan || message.direction() == Direction::kSend) continue;
     if (call.cuda && message.state == Message::kMoving) {
       continue;  // Agreed and launched, so about to end.
@@ -232,12 +162,15 @@ void Engine::CheckDeadlines(Time now) {
   }
 }
 
-bool Engine::Await(Call& call, const Message* only, JaxXhost_Stage stage, Duration limit,
-                   Failure& error) {
+bool Engine::Await(Call& call, const Message* only, JaxXhost_Stage stage, bool unless_met,
+                   Duration limit, Failure& error) {
   Lock lock(mutex_);
   auto reached = [&] { return closed_ || call.Reached(stage, only); };
-  if (!reached() && (limit == 0s || !Wait(lock, Clock::now() + limit, call.started, reached))) {
-    return false;
+  if (!reached()) {
+    if (limit == 0s) return false;
+    Wait(lock, Clock::now() + limit, call.started,
+         [&] { return reached() || (unless_met && ledger_.has_meetings()); });
+    if (!reached()) return false;
   }
   error = call.error;
   return true;
@@ -253,22 +186,17 @@ bool Engine::Cancel(Call& call) {
   if (std::ranges::none_of(call.messages, stoppable)) return false;
   std::vector<Payload*> payloads;
   for (Message& message : call.messages) {
-    if (call.cuda && (message.tag().empty() || message.transport)) return false;
+    if (call.cuda && call.bound && (message.tag().empty() || message.transport)) return false;
     payloads.push_back(&message.parcel->payload);
   }
   if (!Payload::CloseUntouched(payloads)) return false;
-  Driving driving(*this);
-  call.error = ledger_.Stamp({JaxXhost_Cancelled, "the transfer was cancelled"}, -1);
-  for (Message& message : call.messages) {
-    Fail(message, *call.error);
-  }
-  Propagate();
-  Flush();
+  FailWhole(call, Cancellation());
   return true;
 }
 
 std::pair<uint64_t, uint64_t> Engine::Progress(const Call& call, const Message* only) {
   Lock lock(mutex_);
+  if (!call.bound) return {0, call.expected_bytes};
   uint64_t done = 0, total = 0;
   for (const Message& message : call.messages) {
     if (only && only != &message) continue;

@@ -27,10 +27,15 @@ class Engine final : Connector::Events, TransportEvents {
   void Close();
 
   Failure Submit(const std::shared_ptr<Call>& call);
+  // Moves the memory of `from` into the call. False if that is bound or released already.
+  bool Bind(Call& call, Call& from);
+  void FailUnbound(Call& call, Error error);
+  std::shared_ptr<const std::string> PeerSide(const Call& call);
   // Meets one of the call's `unmet` dependencies, or fails the call. It never blocks.
   void DependencyDone(std::shared_ptr<Call> call, Failure failure);
   // Whether the stage was reached in time. If so, `error` is the call's.
-  bool Await(Call& call, const Message* only, JaxXhost_Stage stage, Duration limit, Failure& error);
+  bool Await(Call& call, const Message* only, JaxXhost_Stage stage, bool unless_met, Duration limit,
+             Failure& error);
   bool Cancel(Call& call);
   std::pair<uint64_t, uint64_t> Progress(const Call& call, const Message* only);
 
@@ -48,6 +53,8 @@ class Engine final : Connector::Events, TransportEvents {
   bool troubled() const { return services_.troubled; }
 
  private:
+  static Error Closed() { return Invalid("the session is closed"); }
+
   using Lock = std::unique_lock<PoliteMutex>;
   class Driving;
 
@@ -65,13 +72,18 @@ class Engine final : Connector::Events, TransportEvents {
   Engine(Options options, DeviceFactory make_device, Waker waker, Waker thread_alarm,
          Waker caller_alarm, Fd epoll);
 
-  // engine.cc: calls.
+  // engine_start.cc: taking a turn, and binding memory to it.
+  static void HoldReceives(Call& call);
+  void Push(Call& call, Driving& driving, Time now);
+  void TakeSnapshots(Call& call);
+
+  // engine.cc: calls that are under way.
   Peer& PeerOf(int rank);
   Peer& Contact(int rank);
-  void TakeSnapshots(Call& call);
   void Fail(Message& message, Error error);
   void Examine(Message& message);
   void Propagate();
+  void FailWhole(Call& call, Error error);
   void Abandon(Call& call);
   void ReleaseHeld(Call& call);
   void AdvanceLocal(Call& call);

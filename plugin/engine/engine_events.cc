@@ -23,11 +23,12 @@ void Engine::Connected(int rank, std::unique_ptr<Stream> stream, int stripes) {
 }
 
 void Engine::StripeConnected(int rank, Direction direction, int index,
-                           std::unique_ptr<Stream> stream) {
+                             std::unique_ptr<Stream> stream) {
   inbox_.Post([=, this, stream = std::move(stream)]() mutable {
     Peer& peer = PeerOf(rank);
     if (peer.lost()) return;
-    Failure failure = stripes_->AddStripe(rank, direction, index, std::move(stream), peer.traffic());
+    Failure failure =
+        stripes_->AddStripe(rank, direction, index, std::move(stream), peer.traffic());
     Log(failure ? JaxXhost_NoticeWarning : JaxXhost_NoticeDebug,
         failure ? "cannot add a stripe: " + failure->message
                 : "added a stripe with " + peer.name());

@@ -1,6 +1,11 @@
 #include "engine/ledger.h"
 
 namespace xhost {
+namespace {
+
+bool IsMeeting(const JaxXhost_Report& report) { return !report.failed && !report.released; }
+
+}  // namespace
 
 void Ledger::Open(const std::shared_ptr<Call>& call, Time now) {
   call->started = now;
@@ -8,13 +13,28 @@ void Ledger::Open(const std::shared_ptr<Call>& call, Time now) {
   for (Message& message : call->messages) {
     message.call = call.get();
     message.since = now;
-    message.parcel->id = message.parcel->ticket = ++last_ticket_;
-    messages_.emplace(last_ticket_, &message);
+    Adopt(message);
     connect_only |= message.parcel->connect_only;
   }
-  transfers_ += !call->refusal && !connect_only && !call->messages.empty();
+  if (call->origin.site) Remember(*call);
+  transfers_ += call->counted && !call->refusal && !connect_only && !call->messages.empty();
   calls_.emplace(call.get(), call);
   Touch(*call);
+}
+
+void Ledger::Remember(Call& call) {
+  std::vector<JaxXhost_Channel> channels;
+  for (Message& message : call.messages) {
+    if (message.direction() == Direction::kLocal) continue;
+    channels.push_back({message.peer(), message.direction() == Direction::kSend});
+    message.provenance = history_.Trace(call.origin, call.tag, channels.back());
+  }
+  history_.Add(call.origin, call.tag, std::move(channels));
+}
+
+void Ledger::Adopt(Message& message) {
+  message.parcel->id = message.parcel->ticket = ++last_ticket_;
+  messages_.emplace(last_ticket_, &message);
 }
 
 Message* Ledger::Find(uint64_t ticket) const {
@@ -43,7 +63,8 @@ void Ledger::End(Message& message, Failure error) {
   if (message.error && !call.error && !message.orphan) call.error = message.error;
 
   if (message.terms.cuda && message.transport && parcel.stage != Parcel::kFinished) {
-    if (message.state != Message::kStopping) message.transport->Abort(message.parcel, *message.error);
+    if (message.state != Message::kStopping)
+      message.transport->Abort(message.parcel, *message.error);
     message.state = Message::kStopping;
     return;
   }
@@ -54,14 +75,13 @@ void Ledger::End(Message& message, Failure error) {
   message.state = Message::kEnded;
   messages_.erase(parcel.ticket);
 
-  if (parcel.connect_only || call.refusal) return;
+  if (parcel.connect_only || call.refusal || !call.counted) return;
   if (!message.error && parcel.direction == Direction::kSend) bytes_sent_ += parcel.moved;
   if (!message.error && parcel.direction == Direction::kReceive) bytes_received_ += parcel.moved;
   if (recent_.size() == kRecorded) recent_.pop_front();
-  recent_.push_back({parcel.peer, parcel.direction, parcel.tag, parcel.payload.size(), parcel.moved,
+  recent_.push_back({parcel.peer, parcel.direction, parcel.tag, message.size(), parcel.moved,
                      Clock::now() - call.started,
-                     message.error ? message.error->message
-
+                     message.error    ? message.error->message
                      : message.orphan ? "discarded"
                                       : "ok"});
 }
@@ -91,17 +111,28 @@ void Ledger::Report(Call& call) {
   if (release) {
     call.released = true;
     call.holds.reset();
+    call.side = call.peer_side = nullptr;
   }
-  if ((release || fail) && call.user_id && options_.reports) {
+  bool met = call.side && !call.error && !call.meeting_reported && call.Reached(JaxXhost_Met);
+  call.meeting_reported |= met;
+  if ((release || fail || met) && call.user_id && options_.reports) {
+    meetings_ += met;
     reports_.push_back({call.user_id, call.error.has_value(), call.released});
   }
   auto ended = [](const Message& message) { return message.state == Message::kEnded; };
   if (std::ranges::all_of(call.messages, ended)) calls_.erase(&call);
 }
 
+void Ledger::DropMeeting(const Call& call) {
+  if (!meetings_ || reports_.back().user_id != call.user_id || !IsMeeting(reports_.back())) return;
+  reports_.pop_back();
+  --meetings_;
+}
+
 size_t Ledger::TakeReports(JaxXhost_Report* out, size_t capacity) {
   size_t count = std::min(capacity, reports_.size());
   std::copy_n(reports_.begin(), count, out);
+  meetings_ -= std::count_if(out, out + count, IsMeeting);
   reports_.erase(reports_.begin(), reports_.begin() + count);
   return count;
 }

@@ -5,8 +5,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "engine/call.h"
 #include "connect/options.h"
+#include "engine/call.h"
 
 namespace xhost {
 
@@ -16,6 +16,8 @@ class Ledger {
   explicit Ledger(const Options& options) : options_(options) {}
 
   void Open(const std::shared_ptr<Call>& call, Time now);
+  // Gives a message of an open call its ticket.
+  void Adopt(Message& message);
   Message* Find(uint64_t ticket) const;
   const std::unordered_map<Call*, std::shared_ptr<Call>>& calls() const { return calls_; }
   // Whether anything but `except` is waiting for this peer.
@@ -34,6 +36,10 @@ class Ledger {
   // Reports what is new about the call, and forgets it if nothing of it is left.
   void Report(Call& call);
   bool has_reports() const { return !reports_.empty(); }
+  // Whether one of them asks for a call to be bound.
+  bool has_meetings() const { return meetings_; }
+  // The call has been bound, so its caller need not be told any more.
+  void DropMeeting(const Call& call);
   size_t TakeReports(JaxXhost_Report* out, size_t capacity);
 
   // For people: "receive from process 1 with tag 'x': waiting for the peer's call, 0 of 8 bytes".
@@ -52,6 +58,7 @@ class Ledger {
     std::string outcome;
   };
   static std::string ToJson(const Record& record);
+  void Remember(Call& call);
   std::vector<const Message*> Pending() const;
 
   const Options& options_;
@@ -59,6 +66,8 @@ class Ledger {
   std::unordered_map<uint64_t, Message*> messages_;
   std::vector<Call*> changed_;
   std::deque<JaxXhost_Report> reports_;
+  size_t meetings_ = 0;
+  History history_;
   uint64_t last_ticket_ = 0;
   uint64_t last_cause_ = 0;
 

@@ -6,7 +6,8 @@ namespace {
 
 const char* Phase(const Message& message) {
   if (message.parcel->connect_only) return "connecting";
-  if (message.call->unmet) return "waiting for its buffers to be ready";
+  if (message.call->unmet || (!message.call->bound && message.met))
+    return "waiting for its buffers to be ready";
   if (!message.admitted) return "waiting for room behind 1,024 unfinished sends";
   if (message.state == Message::kStopping) return "stopping";
   if (message.state == Message::kDisputed) return "comparing descriptions";
@@ -24,7 +25,7 @@ const char* Phase(const Message& message) {
 std::vector<const Message*> Ledger::Pending() const {
   std::vector<const Message*> pending;
   for (const auto& [ticket, message] : messages_) {
-    if (message->pending()) pending.push_back(message);
+    if (message->pending() && message->call->counted) pending.push_back(message);
   }
   std::ranges::sort(pending, {}, [](const Message* message) { return message->parcel->ticket; });
   return pending;
@@ -37,7 +38,7 @@ std::string Ledger::Describe(const Message& message) const {
                          : (direction == Direction::kSend ? "send to " : "receive from ") +
                                options_.PeerName(message.peer());
   return Cat(what, message.tag().empty() ? " with no tag" : WithTag(message.tag()), " (",
-             Phase(message), "; ", message.parcel->moved.load(), " of ", message.parcel->payload.size(),
+             Phase(message), "; ", message.parcel->moved.load(), " of ", message.size(),
              " bytes moved)");
 }
 
@@ -66,7 +67,7 @@ std::string Ledger::Stats() const {
   std::string pending, recent;
   for (const Message* m : Pending()) {
     pending += (pending.empty() ? "" : ",") +
-               ToJson({m->peer(), m->direction(), m->tag(), m->parcel->payload.size(), m->parcel->moved,
+               ToJson({m->peer(), m->direction(), m->tag(), m->size(), m->parcel->moved,
                        Clock::now() - m->call->started, Phase(*m)});
   }
   for (const Record& record : recent_) recent += (recent.empty() ? "" : ",") + ToJson(record);

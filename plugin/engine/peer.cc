@@ -28,6 +28,7 @@ void Peer::SayGoodbye() {
 
 void Peer::Post(Message& message) {
   refused_ |= message.call->refusal.has_value();
+  counted_ = counted_.value_or(false) || message.call->counted;
   if (message.parcel->connect_only) {
     // A peer that has come and gone was connected, which is all that such a call asks.
     if (lost_) return End(message, said_goodbye_ ? Failure() : lost_);
@@ -44,6 +45,7 @@ void Peer::Post(Message& message) {
 }
 
 void Peer::Examine(Message& message) {
+  refused_ |= message.call->refusal.has_value();
   if (!message.parcel->connect_only) {
     message.direction() == Direction::kSend ? sender_.Examine(message) : receiver_.Examine(message);
   } else if (connected() && (!message.transport || message.parcel->Passed(Parcel::kFinished))) {
@@ -104,7 +106,10 @@ void Peer::Launch(Message& message) {
     transport = &services_.stripes;
   } else if (large && message.peer_takes_stripes && !parcel.payload.NeedsSpill(0)) {
     if (stripes_to_ask_for_) services_.want_stripes(rank_, std::exchange(stripes_to_ask_for_, 0));
-    if (services_.stripes.CanSendTo(rank_)) transport = &services_.stripes;
+    if (services_.stripes.TrySend(message.parcel)) {
+      message.transport = &services_.stripes;
+      return;
+    }
   }
   message.transport = transport;
   transport->Submit(message.parcel);
@@ -123,11 +128,15 @@ Error Peer::MakeError(Error error) {
 }
 
 // Null if it has ended here, which the sender may not have heard yet.
-Message* Peer::FindOffered(uint64_t id) {
+Message* Peer::FindIncoming(uint64_t id) {
   Message* message = ledger().Find(id);
-  bool ours = message && message->peer() == rank_ && message->direction() == Direction::kReceive &&
-              (message->state == Message::kOffered || message->state == Message::kMoving);
-  return ours ? message : nullptr;
+  bool ours = message && message->peer() == rank_ && message->direction() == Direction::kReceive;
+  return ours && message->live() ? message : nullptr;
+}
+
+Message* Peer::FindOffered(uint64_t id) {
+  Message* message = FindIncoming(id);
+  return message && message->state != Message::kPosted ? message : nullptr;
 }
 
 std::shared_ptr<Parcel> Peer::FindReceive(uint64_t id) {
@@ -151,9 +160,18 @@ Failure Peer::OnConfirmed(uint64_t id, uint64_t bytes) {
 Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
   BodyReader body(bytes);
   switch (header.kind) {
-    case FrameKind::kOffer:
-      if (auto offer = Offer::Decode(header.id, bytes)) return sender_.OnOffer(std::move(*offer));
-      break;
+    case FrameKind::kOffer: {
+      auto offer = Offer::Decode(header.id, bytes);
+      if (!offer || (header.value && offer->kind == Offer::kOpen)) break;
+      if (!header.value) return sender_.OnOffer(std::move(*offer));
+      sender_.OnOfferCompleted(std::move(*offer));
+      return {};
+    }
+    case FrameKind::kDescribe:
+      if (Message* message = FindIncoming(header.id); message && !message->met) {
+        Meet(*message, std::make_shared<const std::string>(bytes));
+      }
+      return {};
     case FrameKind::kStart: {
       auto pages = body.Get<JaxXhost_Pages>();
       if (!body.ok()) break;

@@ -46,7 +46,10 @@ class Peer final : PeerServices, Connection::Handler {
   int rank() const { return rank_; }
   const Connection& connection() const { return connection_; }
   const std::shared_ptr<Traffic>& traffic() const { return traffic_; }
-  const char* transport_name() const { return uses_device_ ? "nccl" : host_transport_; }
+  // Null while there is nothing to show.
+  const char* transport_name() const {
+    return uses_device_ ? "nccl" : counted_.value_or(true) ? host_transport_ : nullptr;
+  }
   bool connected() const { return connection_.stream(); }
   bool lost() const { return lost_.has_value(); }
   bool has_last_words() const { return refused_; }
@@ -66,6 +69,7 @@ class Peer final : PeerServices, Connection::Handler {
   Failure OnFrame(const FrameHeader& header, std::string_view body) override;
   Failure OnConfirmed(uint64_t id, uint64_t bytes) override;
   std::shared_ptr<Parcel> FindReceive(uint64_t id) override;
+  Message* FindIncoming(uint64_t id);
   Message* FindOffered(uint64_t id);
 
   Services& services_;
@@ -78,6 +82,7 @@ class Peer final : PeerServices, Connection::Handler {
   Failure lost_;
   const char* host_transport_ = nullptr;
   bool uses_device_ = false;
+  std::optional<bool> counted_;  // Whether any of its calls was.
   bool refused_ = false;
   bool said_goodbye_ = false;
   int stripes_to_ask_for_ = 0;

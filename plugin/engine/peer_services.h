@@ -25,12 +25,32 @@ class PeerServices {
 
   // What we tell the peer of our own error, and what we make of the peer's.
   static Complaint Complain(const std::string& tag, const Error& error) {
-    return {tag, error.code == JaxXhost_Mismatch, false, error.message};
+    return {tag, error.code == JaxXhost_Mismatch, false, error.message, error.cancelled};
   }
   Error Heard(const Complaint& complaint) {
     if (complaint.mismatch) return MakeError({JaxXhost_Mismatch, complaint.text});
-    return MakeError({JaxXhost_PeerFailed, Cat(name(), " gave up a transfer",
-                                               WithTag(complaint.tag), ": ", complaint.text)});
+    return MakeError(
+        {JaxXhost_PeerFailed,
+         Cat(name(), " gave up a transfer", WithTag(complaint.tag), ": ", complaint.text), -1, 0,
+         complaint.cancelled});
+  }
+
+  // The peer has made the call that this message is paired with.
+  void Meet(Message& message, std::shared_ptr<const std::string> side) {
+    Call& call = *message.call;
+    message.met = true;
+    ledger().Touch(call);
+    if (!call.side || call.error) return;
+    if (!side) side = std::make_shared<const std::string>();
+    if (!call.peer_side) {
+      call.peer_side = std::move(side);
+    } else if (*call.peer_side != *side) {
+      call.error = MakeError(
+          {JaxXhost_Mismatch,
+           Cat(name(),
+               " and another process of its job passed different leaves or options to a transfer",
+               WithTag(call.tag), "; pass the same on all of them")});
+    }
   }
 
  protected:

@@ -21,7 +21,11 @@ std::string_view TakeLine(std::string_view& text) {
 
 std::string Offer::Encode() const {
   BodyWriter body;
-  body.Text(tag).Put(kind).Text(Cut(reason)).Put(terms);
+  body.Text(tag).Put(kind);
+  if (kind == kOpen) return body.Text(side ? *side : std::string_view()).Take();
+  body.Text(Cut(reason)).Put<uint8_t>(cancelled).Put(terms).Put(provenance.origin);
+  body.Put(static_cast<uint8_t>(provenance.lookalikes.size()));
+  for (const JaxXhost_Origin& lookalike : provenance.lookalikes) body.Put(lookalike);
   for (const JaxXhost_Tie& tie : ties) body.Put(tie);
   return body.Take();
 }
@@ -32,10 +36,20 @@ std::optional<Offer> Offer::Decode(uint64_t id, std::string_view bytes) {
   offer.id = id;
   offer.tag = body.Text(kMaxTagBytes);
   offer.kind = body.Get<Kind>();
-  offer.reason = body.Text(kMaxReasonBytes);
-  offer.terms = body.Get<Terms>();
-  while (body.more()) offer.ties.push_back(body.Get<JaxXhost_Tie>());
-  if (!body.ok() || offer.kind > kHeld) return {};
+  if (offer.kind == kOpen) {
+    offer.side = std::make_shared<const std::string>(body.Text(kMaxDescriptionBytes));
+  } else {
+    offer.reason = body.Text(kMaxReasonBytes);
+    offer.cancelled = body.Get<uint8_t>();
+    offer.terms = body.Get<Terms>();
+    offer.provenance.origin = body.Get<JaxXhost_Origin>();
+    offer.provenance.lookalikes.resize(body.Get<uint8_t>());
+    for (auto& lookalike : offer.provenance.lookalikes) lookalike = body.Get<JaxXhost_Origin>();
+    while (body.more() && offer.ties.size() < kMaxLeaves) {
+      offer.ties.push_back(body.Get<JaxXhost_Tie>());
+    }
+  }
+  if (!body.ok() || offer.kind > kOpen) return {};
   return offer;
 }
 
@@ -44,6 +58,7 @@ std::string Complaint::Encode() const {
       .Text(tag)
       .Put<uint8_t>(mismatch)
       .Put<uint8_t>(draining)
+      .Put<uint8_t>(cancelled)
       .Text(Cut(text))
       .Take();
 }
@@ -54,6 +69,7 @@ std::optional<Complaint> Complaint::Decode(std::string_view bytes) {
   complaint.tag = body.Text(kMaxTagBytes);
   complaint.mismatch = body.Get<uint8_t>();
   complaint.draining = body.Get<uint8_t>();
+  complaint.cancelled = body.Get<uint8_t>();
   complaint.text = Printable(body.Text(kMaxReasonBytes), kMaxReasonBytes);
   if (!body.ok()) return {};
   return complaint;
@@ -71,6 +87,16 @@ bool MergePages(JaxXhost_Pages& ours, const JaxXhost_Pages& theirs) {
 
 std::string WithTag(const std::string& tag) {
   return tag.empty() ? "" : " with tag '" + Printable(tag, 200) + "'";
+}
+
+std::string ExplainStale(const std::string& tag, const std::string& caller,
+                         const std::string& other) {
+  return Cat("the two ends of a transfer", WithTag(tag), " are not making the same call: that of ",
+             caller, " looks like an earlier one in which ", other,
+             " saw the arrays on other devices, or which it refused. Pass the same shardings on "
+             "every process. An uncommitted array, such as jnp.zeros(...), or one on "
+             "jax.local_devices()[0], lies on another device in each. If the earlier call was "
+             "meant to stay inside its process, give it a tag of its own.");
 }
 
 std::string ExplainMismatch(const std::string& tag, const View& sender, const View& receiver) {

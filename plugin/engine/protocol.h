@@ -9,17 +9,24 @@
 //   <-- kData... kEnd(id)              (or NCCL moves the bytes, and only kEnd comes this way)
 //      kDone(id) -->
 //
+// A receive that has no memory yet keeps its place with an open offer, which carries its side:
+//
+//      kOffer(id, open, my side) -->   pairs it with the send in the same place
+//   <-- kDescribe(id, my side)         each end can now plan, and bind its memory
+//      kOffer(id, what I expect) -->   with the value 1; it goes on as above
+//
 // So no byte travels before it has a place to go, and after kOffer every frame names its transfer:
 // an idle channel has no state. Either end may give up with kSendFailed or kReceiveFailed, which
 // fails that transfer and all later ones on its channel.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/text.h"
-#include "jax_xhost/extension.h"
+#include "engine/history.h"
 
 namespace xhost {
 
@@ -39,6 +46,7 @@ struct Offer {
     kRefused,  // Takes its turn. The channel goes on if the sender refused too.
     kBroken,   // Takes its turn and fails the channel.
     kHeld,     // As kReady, but the bytes are to wait for kGo.
+    kOpen,     // Only keeps its place, until an offer with the same id completes it.
   };
 
   uint64_t id = 0;
@@ -47,7 +55,11 @@ struct Offer {
   std::string reason;
   Terms terms;
   std::vector<JaxXhost_Tie> ties;
+  bool cancelled = false;  // Why it is kBroken.
+  Provenance provenance;
+  std::shared_ptr<const std::string> side;  // Of kOpen.
 
+  bool refuses() const { return kind == kRefused || kind == kBroken; }
   std::string Encode() const;
   static std::optional<Offer> Decode(uint64_t id, std::string_view body);
 };
@@ -58,6 +70,7 @@ struct Complaint {
   bool mismatch = false;  // Then `text` is the error of both ends, as it stands.
   bool draining = false;  // The receiver will still take the bytes, and throw them away.
   std::string text;
+  bool cancelled = false;
 
   std::string Encode() const;
   static std::optional<Complaint> Decode(std::string_view body);
@@ -74,6 +87,10 @@ struct View {
 
 // Shows the first thing on which the two ends differ, as each sees it.
 std::string ExplainMismatch(const std::string& tag, const View& sender, const View& receiver);
+
+// For a call that IsStale.
+std::string ExplainStale(const std::string& tag, const std::string& caller,
+                         const std::string& other);
 
 // " with tag 'x'", or nothing.
 std::string WithTag(const std::string& tag);

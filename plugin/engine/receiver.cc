@@ -5,11 +5,41 @@
 namespace xhost {
 
 void Receiver::Post(Message& message) {
-  auto entry = channels_.try_emplace(message.tag()).first;
-  if (entry->second.failure) return peer_.End(message, Inherited(*entry->second.failure));
-  ++unfinished_;
-  entry->second.waiting.push_back(&message);
+  auto entry = channels_.Open(message.tag());
+  Channel& channel = entry->second;
+  if (channel.failure) {
+    peer_.End(message, Inherited(*channel.failure));
+  } else {
+    ++unfinished_;
+    channel.waiting.push_back(&message);
+    if (!message.call->bound) Announce(channel);
+  }
   Advance(entry);
+}
+
+// The sender pairs by place, so the receives that wait ahead of an unbound one are announced too.
+void Receiver::Announce(Channel& channel) {
+  auto next = channel.waiting.end();
+  while (next != channel.waiting.begin() && !(*std::prev(next))->announced) --next;
+  while (next != channel.waiting.end()) {
+    Message& message = **next;
+    if (message.call->refusal) {
+      next = channel.waiting.erase(next);
+      SendRefusal(message);
+      continue;
+    }
+    Offer offer{.tag = message.tag(), .kind = Offer::kOpen, .side = message.call->side};
+    peer_.Send(FrameKind::kOffer, message.parcel->id, offer.Encode());
+    message.announced = true;
+    ++next;
+  }
+}
+
+void Receiver::SendRefusal(Message& message) {
+  Offer offer{
+      .tag = message.tag(), .kind = Offer::kRefused, .reason = RefusalText(*message.call->refusal)};
+  peer_.Send(FrameKind::kOffer, message.parcel->id, offer.Encode(), message.announced);
+  End(message);
 }
 
 void Receiver::End(Message& message, Failure error) {
@@ -20,31 +50,27 @@ void Receiver::End(Message& message, Failure error) {
 // Takes every step that the channel can take, and forgets the channel if it is then idle.
 void Receiver::Advance(Channels::iterator entry) {
   Channel& channel = entry->second;
-  while (!channel.waiting.empty() &&
-         (channel.waiting.front()->call->unmet == 0 || channel.waiting.front()->orphan)) {
-    SendOffer(channel);
-  }
+  auto ready = [](const Message& m) { return m.call->bound && (!m.call->unmet || m.orphan); };
+  while (!channel.waiting.empty() && ready(*channel.waiting.front())) SendOffer(channel);
   if (channel.waiting.empty() && std::exchange(channel.tell_sender, false)) {
-    Offer last{~uint64_t{0}, entry->first, Offer::kBroken, channel.failure->message, {}, {}};
+    Offer last{~uint64_t{0}, entry->first, Offer::kBroken, channel.failure->message};
+    last.cancelled = channel.failure->cancelled;
     peer_.Send(FrameKind::kOffer, last.id, last.Encode());
   }
-  if (!channel.failure && channel.offered.empty() && channel.waiting.empty())
-    channels_.erase(entry);
+  channels_.Tidy(entry);
 }
 
 void Receiver::SendOffer(Channel& channel) {
   Message& message = *channel.waiting.front();
   const Call& call = *message.call;
   Payload& payload = message.parcel->payload;
-  Offer offer{message.parcel->id, message.tag(), Offer::kReady, {}, {}, {}};
   if (call.refusal) {
-    offer.kind = Offer::kRefused;
-    offer.reason = RefusalText(*call.refusal);
-    peer_.Send(FrameKind::kOffer, offer.id, offer.Encode());
     channel.waiting.pop_front();
-    return End(message);
+    return SendRefusal(message);
   }
 
+  Offer offer{
+      .id = message.parcel->id, .tag = message.tag(), .provenance = std::move(message.provenance)};
   if (!call.dst_ties.empty()) {
     std::unordered_set<uint32_t> leaves, tied;
     for (const Piece& piece : payload.pieces()) leaves.insert(piece.leaf);
@@ -60,7 +86,7 @@ void Receiver::SendOffer(Channel& channel) {
   if (message.held) offer.kind = Offer::kHeld;
   // Ready for the bytes before the sender can know of them.
   if (payload.size() && (!call.cuda || message.launches_early())) peer_.Launch(message);
-  peer_.Send(FrameKind::kOffer, offer.id, offer.Encode());
+  peer_.Send(FrameKind::kOffer, offer.id, offer.Encode(), message.announced);
   message.state = Message::kOffered;
   channel.offered.splice(channel.offered.end(), channel.waiting, channel.waiting.begin());
 }
@@ -108,8 +134,8 @@ void Receiver::Examine(Message& message) {
   Advance(entry);
 }
 
-// The sender may have launched a tagged CUDA parcel just now. Unless we take its bytes, they would go
-// to the next receive on that communicator.
+// The sender may have launched a tagged CUDA parcel just now. Unless we take its bytes, they would
+// go to the next receive on that communicator.
 bool Receiver::MustDrain(const Message& message) {
   return message.terms.cuda && !message.tag().empty() && message.state == Message::kOffered;
 }
@@ -119,7 +145,8 @@ void Receiver::FailFrom(Channel& channel, uint64_t first_id, const Error& error,
   if (!channel.failure) channel.failure = error;
   for (MessageQueue* queue : {&channel.offered, &channel.waiting}) {
     MessageQueue failed;
-    auto first = std::ranges::find_if(*queue, [&](Message* m) { return m->parcel->id >= first_id; });
+    auto first =
+        std::ranges::find_if(*queue, [&](Message* m) { return m->parcel->id >= first_id; });
     failed.splice(failed.end(), *queue, first, queue->end());
     for (Message* message : failed) {
       if (!drain || !MustDrain(*message)) {
@@ -135,7 +162,7 @@ void Receiver::FailFrom(Channel& channel, uint64_t first_id, const Error& error,
 
 void Receiver::Fail(Message& message, const Error& error) {
   auto entry = channels_.find(message.tag());
-  if (message.state == Message::kPosted) {
+  if (message.state == Message::kPosted && !message.announced) {
     entry->second.tell_sender |= !entry->second.failure;
   } else {
     Complaint complaint = PeerServices::Complain(message.tag(), error);
@@ -147,7 +174,7 @@ void Receiver::Fail(Message& message, const Error& error) {
 }
 
 void Receiver::OnSendFailed(uint64_t id, const Complaint& complaint) {
-  auto entry = channels_.try_emplace(complaint.tag).first;
+  auto entry = channels_.Open(complaint.tag);
   FailFrom(entry->second, id, peer_.Heard(complaint), false);
   Advance(entry);
 }
@@ -160,9 +187,8 @@ void Receiver::FailAll(const Error& error) {
 }
 
 Failure Receiver::Check(const std::string& tag) const {
-  auto entry = channels_.find(tag);
-  if (entry == channels_.end() || !entry->second.failure) return {};
-  return Inherited(*entry->second.failure);
+  Failure failure = channels_.Check(tag);
+  return failure ? Inherited(*failure) : failure;
 }
 
 Time Receiver::LastProgress(const Message& message, Time traffic) const {

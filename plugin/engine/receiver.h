@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "engine/channel_table.h"
 #include "engine/peer_services.h"
 
 namespace xhost {
@@ -33,15 +34,21 @@ class Receiver {
   // Exists only while it is not idle.
   struct Channel {
     MessageQueue offered;  // Oldest first.
-    MessageQueue waiting;  // Later than those: the first has unmet dependencies.
+    MessageQueue waiting;  // Later than those: the first is not ready.
     Failure failure;
     bool tell_sender = false;  // Of the failure, once `waiting` has emptied.
     Time advanced{};
+    bool listed = false;
+
+    bool admits() const { return !failure; }
+    bool idle() const { return offered.empty() && waiting.empty(); }
   };
-  using Channels = std::unordered_map<std::string, Channel>;
+  using Channels = ChannelTable<Channel>;
 
   void Advance(Channels::iterator entry);
+  void Announce(Channel& channel);
   void SendOffer(Channel& channel);
+  void SendRefusal(Message& message);
   static bool MustDrain(const Message& message);
   void FailFrom(Channel& channel, uint64_t first_id, const Error& error, bool drain);
   void End(Message& message, Failure error = {});

@@ -3,37 +3,89 @@
 #include <unordered_set>
 
 namespace xhost {
+namespace {
+
+// How many calls of a channel may be planned ahead. More hides more of the network's latency, and
+// makes each step of the channel slower.
+constexpr size_t kIntroducedAhead = 64;
+
+}  // namespace
 
 void Sender::Post(Message& message) {
-  auto entry = channels_.try_emplace(message.tag()).first;
+  auto entry = channels_.Open(message.tag());
   Channel& channel = entry->second;
   if (channel.failure) {
-    if (channel.allowance == 0) return peer_.End(message, Inherited(*channel.failure));
+    if (channel.allowance == 0) {
+      peer_.End(message, Inherited(*channel.failure));
+      return channels_.Tidy(entry);
+    }
     --channel.allowance;
   }
   channel.unmatched.push_back(&message);
+  channel.late |= !message.call->bound;
   message.admitted = channel.moving.size() + channel.unmatched.size() <= kMaxUnfinishedSends;
   Advance(entry);
 }
 
 Failure Sender::OnOffer(Offer offer) {
   if (++offers_ > kMaxUnmatchedReceives) return ProtocolError("too many unmatched receives");
-  auto entry = channels_.try_emplace(offer.tag).first;
+  auto entry = channels_.Open(offer.tag);
+  if (offer.kind == Offer::kOpen) {
+    if (latest_side_ && *latest_side_ == *offer.side) offer.side = latest_side_;
+    latest_side_ = offer.side;
+    entry->second.late = true;
+  }
   entry->second.offers.push_back(std::move(offer));
   Advance(entry);
   return {};
 }
 
+// If the open offer is gone, its channel has failed, and the receiver has been told.
+void Sender::OnOfferCompleted(Offer offer) {
+  auto entry = channels_.find(offer.tag);
+  if (entry == channels_.end()) return;
+  auto open = std::ranges::find(entry->second.offers, offer.id, &Offer::id);
+  if (open == entry->second.offers.end() || open->kind != Offer::kOpen) return;
+  *open = std::move(offer);
+  Advance(entry);
+}
+
+bool Sender::CanMatch(const Call& call, const Offer& offer) {
+  // A call that needs the peer's side would wait for ever for that of a refusal.
+  if (call.refusal || (call.side && offer.refuses())) return true;
+  return call.ready() && offer.kind != Offer::kOpen;
+}
+
+// Tells the two ends of each pair that is yet to be bound about each other.
+void Sender::Introduce(Channel& channel) {
+  auto offer = channel.offers.begin();
+  size_t count = 0;
+  for (Message* message : channel.unmatched) {
+    if (offer == channel.offers.end() || ++count > kIntroducedAhead) return;
+    const Call& call = *message->call;
+    if (!message->met && !call.refusal && !offer->refuses()) {
+      if (offer->kind == Offer::kOpen) {
+        peer_.Send(FrameKind::kDescribe, offer->id, call.side ? *call.side : std::string_view());
+      }
+      peer_.Meet(*message, std::move(offer->side));
+    }
+    ++offer;
+  }
+}
+
 // Takes every step that the channel can take, and forgets the channel if it is then idle.
 void Sender::Advance(Channels::iterator entry) {
   Channel& channel = entry->second;
-  auto& [moving, unmatched, offers, failure, allowance, advanced] = channel;
-  while (!unmatched.empty() && !offers.empty() && unmatched.front()->call->unmet == 0)
+  auto& [moving, unmatched, offers, failure, allowance, advanced, late, listed] = channel;
+  while (!unmatched.empty() && !offers.empty() &&
+         CanMatch(*unmatched.front()->call, offers.front())) {
     Match(channel);
+  }
+  if (late) Introduce(channel);
 
   if (failure && allowance == 0 && unmatched.empty() && !offers.empty()) {
     peer_.Send(FrameKind::kSendFailed, offers.front().id,
-                PeerServices::Complain(entry->first, *failure).Encode());
+               PeerServices::Complain(entry->first, *failure).Encode());
     offers_ -= offers.size();
     offers.clear();
   }
@@ -49,12 +101,27 @@ void Sender::Advance(Channels::iterator entry) {
   // tied sources cannot: only the offer says whether they are wanted once or twice.
   if (entry->first.empty() && !unmatched.empty() && unmatched.back()->terms.cuda) {
     for (Message* message : unmatched) {
+      if (!message->call->bound) break;
       if (message->transport || !message->launches_early()) continue;
       if (message->call->unmet || !message->call->src_ties.empty()) break;
       peer_.Launch(*message);
     }
   }
-  if (!failure && moving.empty() && unmatched.empty() && offers.empty()) channels_.erase(entry);
+  channels_.Tidy(entry);
+}
+
+Failure Sender::Objection(Message& message, const Offer& offer) {
+  if (const auto& refusal = message.call->refusal) {
+    return peer_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)});
+  }
+  if (offer.refuses() || !matched_.emplace(offer.id, &message).second) {
+    return peer_.Heard({offer.tag, false, false, Printable(offer.reason), offer.cancelled});
+  }
+  bool theirs = IsStale(offer.provenance, message.provenance);
+  if (!theirs && !IsStale(message.provenance, offer.provenance)) return {};
+  std::string caller = peer_.name(), other = peer_.own_name();
+  if (!theirs) caller.swap(other);
+  return peer_.MakeError({JaxXhost_Mismatch, ExplainStale(offer.tag, caller, other)});
 }
 
 void Sender::Match(Channel& channel) {
@@ -69,27 +136,24 @@ void Sender::Match(Channel& channel) {
   channel.advanced = message.since = Clock::now();
   peer_.ledger().Touch(*message.call);
 
-  const auto& refusal = message.call->refusal;
-  if (refusal && offer.kind == Offer::kRefused) {
+  if (message.call->refusal && offer.kind == Offer::kRefused) {
     channel.moving.pop_back();
     return peer_.End(message);
   }
   message.held = offer.kind == Offer::kHeld && !message.terms.cuda;
-  if (refusal || (offer.kind != Offer::kReady && offer.kind != Offer::kHeld) ||
-      !matched_.emplace(offer.id, &message).second) {
-    Error error = refusal ? peer_.MakeError({JaxXhost_PeerFailed, RefusalText(*refusal)})
-                          : peer_.Heard({offer.tag, false, false, Printable(offer.reason)});
-    peer_.Send(FrameKind::kSendFailed, offer.id, PeerServices::Complain(offer.tag, error).Encode());
-    return FailMatched(channel, message, error);
+  if (Failure error = Objection(message, offer)) {
+    peer_.Send(FrameKind::kSendFailed, offer.id,
+               PeerServices::Complain(offer.tag, *error).Encode());
+    return FailMatched(channel, message, *error);
   }
 
   if (!Agrees(message, offer)) {
     message.state = Message::kDisputed;
     peer_.Send(FrameKind::kDisagree, offer.id,
-                BodyWriter().Put(message.terms).Text(*message.description).Take());
+               BodyWriter().Put(message.terms).Text(*message.description).Take());
     Error error =
         peer_.MakeError({JaxXhost_Mismatch, Cat("this process and ", peer_.name(),
-                                                 " disagree on a transfer", WithTag(offer.tag))});
+                                                " disagree on a transfer", WithTag(offer.tag))});
     FailFrom(channel.unmatched, channel.unmatched.begin(), Inherited(error));
     channel.failure = error;
     channel.allowance = 0;
@@ -97,7 +161,7 @@ void Sender::Match(Channel& channel) {
   }
   bool launches_now = message.terms.cuda && !offer.tag.empty() && message.parcel->payload.size();
   peer_.Send(FrameKind::kStart, offer.id, BodyWriter().Put(message.call->pages).Take(),
-              launches_now);
+             launches_now);
   message.peer_takes_stripes = offer.terms.plain;
   if (!message.held && !message.transport && message.parcel->payload.size()) peer_.Launch(message);
   Finish(message);
@@ -197,14 +261,14 @@ void Sender::Fail(Message& message, const Error& error) {
     FailFrom(channel.unmatched, std::ranges::find(channel.unmatched, &message), error);
   } else {
     peer_.Send(FrameKind::kSendFailed, message.parcel->id,
-                PeerServices::Complain(message.tag(), error).Encode());
+               PeerServices::Complain(message.tag(), error).Encode());
     FailMatched(channel, message, error);
   }
   Advance(entry);
 }
 
 void Sender::OnReceiveFailed(uint64_t id, const Complaint& complaint) {
-  auto entry = channels_.try_emplace(complaint.tag).first;
+  auto entry = channels_.Open(complaint.tag);
   Channel& channel = entry->second;
   Error error = peer_.Heard(complaint);
   auto found = matched_.find(id);
@@ -249,7 +313,6 @@ void Sender::FailAll(const Error& error) {
     channel.offers.clear();
     channel.allowance = 0;
   }
-  std::erase_if(channels_, [](const auto& entry) { return !entry.second.failure; });
   offers_ = 0;
 }
 
@@ -266,9 +329,8 @@ void Sender::SendLastWords() {
 }
 
 Failure Sender::Check(const std::string& tag) const {
-  auto entry = channels_.find(tag);
-  if (entry == channels_.end() || !entry->second.failure || entry->second.allowance) return {};
-  return Inherited(*entry->second.failure);
+  Failure failure = channels_.Check(tag);
+  return failure ? Inherited(*failure) : failure;
 }
 
 Time Sender::LastProgress(const Message& message, Time traffic) const {

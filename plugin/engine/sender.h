@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "engine/channel_table.h"
 #include "engine/peer_services.h"
 
 namespace xhost {
@@ -22,6 +23,7 @@ class Sender {
   void SendLastWords();
 
   Failure OnOffer(Offer offer);
+  void OnOfferCompleted(Offer offer);
   void OnGo(uint64_t id);
   Failure OnDone(uint64_t id);
   void OnReceiveFailed(uint64_t id, const Complaint& complaint);
@@ -40,11 +42,21 @@ class Sender {
     Failure failure;
     size_t allowance = 0;  // Offers from before the failure that new sends may still take.
     Time advanced{};
+    bool late = false;  // A call at either end has taken its turn without memory.
+    bool listed = false;
+
+    bool admits() const { return !failure || allowance; }
+    bool idle() const {
+      return moving.empty() && unmatched.empty() && offers.empty() && !allowance;
+    }
   };
-  using Channels = std::unordered_map<std::string, Channel>;
+  using Channels = ChannelTable<Channel>;
 
   void Advance(Channels::iterator entry);
+  static bool CanMatch(const Call& call, const Offer& offer);
+  void Introduce(Channel& channel);
   void Match(Channel& channel);
+  Failure Objection(Message& message, const Offer& offer);
   bool Agrees(Message& message, const Offer& offer);
   void Finish(Message& message);
   void Break(Channel& channel, const Error& error, size_t allowance);
@@ -55,6 +67,7 @@ class Sender {
   Channels channels_;
   std::unordered_map<uint64_t, Message*> matched_;  // By the receiver's id.
   size_t offers_ = 0;
+  std::shared_ptr<const std::string> latest_side_;  // Shared by the open offers that repeat it.
 };
 
 }  // namespace xhost

@@ -1,6 +1,8 @@
 // The extension's table. Nothing is thrown past it.
-#include "transport/nccl/hand_back.h"
+#include <cstring>
+
 #include "pjrt/prepare.h"
+#include "transport/nccl/hand_back.h"
 
 namespace xhost {
 namespace {
@@ -17,8 +19,9 @@ JaxXhost_Error* Guarded(Body body) noexcept {
   try {
     Failure failure = body();
     if (!failure) return nullptr;
-    auto* error = new OwnedError{{failure->code, failure->peer, nullptr, failure->cause},
-                                 std::move(failure->message)};
+    auto* error =
+        new OwnedError{{failure->code, failure->peer, nullptr, failure->cause, failure->cancelled},
+                       std::move(failure->message)};
     error->message = error->text.c_str();
     return error;
   } catch (const std::exception&) {
@@ -49,9 +52,30 @@ JaxXhost_Error* With(Handle* handle, Body body) noexcept {
 }
 
 template <class Args>
-Failure CheckSize(const Args* args) {
-  if (args && args->struct_size >= sizeof(Args)) return {};
-  return Invalid(Cat("set struct_size to the size of the arguments, at least ", sizeof(Args)));
+Failure CheckSize(const Args* args, size_t least = sizeof(Args)) {
+  if (args && args->struct_size >= least) return {};
+  return Invalid(Cat("set struct_size to the size of the arguments, at least ", least));
+}
+
+// The fields that an older client does not know of are zero.
+Result<JaxXhost_Transfer_Args> Widen(const JaxXhost_Transfer_Args* given) {
+  XHOST_TRY(CheckSize(given, offsetof(JaxXhost_Transfer_Args, bind_later)));
+  JaxXhost_Transfer_Args args{};
+  std::memcpy(&args, given, std::min(given->struct_size, sizeof args));
+  return args;
+}
+
+void WatchDependencies(const Prepared& prepared, const std::shared_ptr<Engine>& engine,
+                       const std::shared_ptr<Call>& call) {
+  if (prepared.buffers.empty() && prepared.events.empty()) return;
+  // A dependency may outlive both.
+  auto done = [engine = std::weak_ptr(engine), call = std::weak_ptr(call)](Failure failure) {
+    auto live_engine = engine.lock();
+    auto live_call = call.lock();
+    if (live_engine && live_call) live_engine->DependencyDone(live_call, std::move(failure));
+  };
+  for (PJRT_Buffer* buffer : prepared.buffers) pjrt::WhenReady(buffer, done);
+  for (pjrt::Event* event : prepared.events) pjrt::WhenReady(event, done);
 }
 
 void Deliver(JaxXhost_TextCallback callback, void* context, const std::string& text) {
@@ -86,38 +110,82 @@ void SessionDestroy(JaxXhost_Session* session) {
   ErrorDestroy(With(session, [&] { delete session; }));
 }
 
-JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* args) {
-  if (JaxXhost_Error* error = Guarded([&] { return CheckSize(args); })) return error;
-  return With(args->session, [&]() -> Failure {
-    const std::shared_ptr<Engine>& engine = args->session->engine;
-    XHOST_ASSIGN(prepared, Prepare(*args));
+JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* given) {
+  JaxXhost_Transfer_Args args;
+  auto widen = [&]() -> Failure {
+    XHOST_ASSIGN(widened, Widen(given));
+    args = widened;
+    return {};
+  };
+  if (JaxXhost_Error* error = Guarded(widen)) return error;
+  return With(args.session, [&]() -> Failure {
+    const std::shared_ptr<Engine>& engine = args.session->engine;
+    XHOST_ASSIGN(prepared, Prepare(*args.session, args));
     const std::shared_ptr<Call>& call = prepared.call;
+    auto event = std::unique_ptr<JaxXhost_Event>(new JaxXhost_Event{engine, call});
+    if (args.bind_later) {
+      event->session = std::make_shared<const JaxXhost_Session>(*args.session);
+      for (const Message& message : call->messages) {
+        event->channels.push_back({message.peer(), message.direction() == Direction::kSend});
+      }
+    }
     XHOST_TRY(engine->Submit(call));
-    if (!prepared.buffers.empty() || !prepared.events.empty()) {
-      // A dependency may outlive both.
-      auto done = [engine = std::weak_ptr(engine), call = std::weak_ptr(call)](Failure failure) {
-        auto live_engine = engine.lock();
-        auto live_call = call.lock();
-        if (live_engine && live_call) live_engine->DependencyDone(live_call, std::move(failure));
-      };
-      for (PJRT_Buffer* buffer : prepared.buffers) pjrt::WhenReady(buffer, done);
-      for (pjrt::Event* event : prepared.events) pjrt::WhenReady(event, done);
-    }
+    WatchDependencies(prepared, engine, call);
     for (size_t i = 0; i < prepared.message_of_spec.size(); ++i) {
-      args->events[i] = new JaxXhost_Event{engine, call, prepared.message_of_spec[i]};
+      args.events[i] = new JaxXhost_Event{engine, call, prepared.message_of_spec[i]};
     }
-    args->event = new JaxXhost_Event{engine, call};
+    given->event = event.release();
     return {};
   });
+}
+
+JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* given) {
+  return With(event, [&]() -> Failure {
+    XHOST_ASSIGN(args, Widen(given));
+    if (!event->session) return Invalid("only the event of a bind_later call can be bound");
+    args.channels = event->channels.data();
+    args.num_channels = event->channels.size();
+    args.tag = {event->call->tag.data(), event->call->tag.size()};
+    args.cuda = event->call->cuda;
+    args.events = nullptr;
+    args.side = {};
+    args.bind_later = args.connect_only = false;
+    XHOST_ASSIGN(prepared, Prepare(*event->session, args));
+    auto remote = [](const Message& m) { return m.direction() != Direction::kLocal; };
+    if (std::ranges::count_if(prepared.call->messages, remote) != std::ssize(event->channels)) {
+      return Invalid("a spec uses a channel on which the call has taken no turn");
+    }
+    if (event->engine->Bind(*event->call, *prepared.call)) {
+      WatchDependencies(prepared, event->engine, event->call);
+    }
+    return {};
+  });
+}
+
+void EventFail(JaxXhost_Event* event, int32_t code, const char* message) {
+  ErrorDestroy(With(event, [&] {
+    bool known = code > JaxXhost_InvalidArgument && code <= JaxXhost_System;
+    event->engine->FailUnbound(*event->call,
+                               {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
+                                Printable(message ? message : "", kMaxReasonBytes)});
+  }));
+}
+
+void EventPeerSide(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context) {
+  ErrorDestroy(With(event, [&] {
+    if (auto text = event->engine->PeerSide(*event->call)) Deliver(side, context, *text);
+  }));
 }
 
 JaxXhost_Error* EventAwait(JaxXhost_Event* event, int32_t stage, double seconds, bool* reached) {
   bool in_time = true;
   JaxXhost_Error* error = With(event, [&]() -> Failure {
-    if (stage < 0 || stage > JaxXhost_Released) return Invalid(Cat("there is no stage ", stage));
+    bool unless_met = stage & JAX_XHOST_UNLESS_MET;
+    stage &= ~JAX_XHOST_UNLESS_MET;
+    if (stage < 0 || stage > JaxXhost_Agreed) return Invalid(Cat("there is no stage ", stage));
     Failure failure;
     in_time = event->engine->Await(*event->call, event->only, static_cast<JaxXhost_Stage>(stage),
-                                   FromSeconds(seconds), failure);
+                                   unless_met, FromSeconds(seconds), failure);
     return failure;
   });
   if (reached) *reached = in_time;
@@ -256,6 +324,9 @@ JaxXhost_GetExtension() {
       .Session_IdleStream = SessionIdleStream,
       .Event_ExpectHandBack = EventExpectHandBack,
       .hand_back_handler = reinterpret_cast<void*>(&cuda::HandBack),
+      .Event_Bind = EventBind,
+      .Event_Fail = EventFail,
+      .Event_PeerSide = EventPeerSide,
   };
   return &table;
 }

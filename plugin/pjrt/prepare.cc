@@ -7,8 +7,8 @@ using Holds = std::map<PJRT_Buffer*, std::unique_ptr<pjrt::HeldBuffer>>;
 
 class Preparer {
  public:
-  explicit Preparer(const JaxXhost_Transfer_Args& args)
-      : args_(args), session_(*args.session), options_(session_.engine->options()) {}
+  Preparer(const JaxXhost_Session& session, const JaxXhost_Transfer_Args& args)
+      : args_(args), session_(session), options_(session_.engine->options()) {}
 
   Result<Prepared> Run() {
     XHOST_TRY(ReadOptions());
@@ -43,15 +43,22 @@ class Preparer {
         missing(args_.dependencies, args_.num_dependencies) ||
         missing(args_.src_ties, args_.num_src_ties) ||
         missing(args_.dst_ties, args_.num_dst_ties) || missing(args_.tag.data, args_.tag.size) ||
-        missing(args_.description.data, args_.description.size)) {
+        missing(args_.description.data, args_.description.size) ||
+        missing(args_.side.data, args_.side.size)) {
       return Invalid("an array is null although its count is not 0");
     }
-    if (args_.tag.size > kMaxTagBytes || args_.description.size > kMaxDescriptionBytes ||
+    if (args_.tag.size > kMaxTagBytes ||
+        std::max(args_.description.size, args_.side.size) > kMaxDescriptionBytes ||
         args_.num_dst_ties > kMaxLeaves) {
       return Invalid(Cat("the limits are ", kMaxTagBytes, " bytes of tag, ", kMaxDescriptionBytes,
                          " bytes of description and ", kMaxLeaves, " ties; split the call"));
     }
     if (args_.refusal && args_.num_specs) return Invalid("a refusal has channels, but no specs");
+    if (args_.bind_later ? !args_.num_channels || args_.num_specs || args_.num_dependencies ||
+                               args_.refusal || args_.connect_only
+                         : args_.side.size) {
+      return Invalid("a side needs bind_later, and that needs channels and nothing to bind");
+    }
     if (!(args_.timeout_seconds >= 0))
       return Invalid("timeout_seconds must not be negative or NaN");
     Call& call = *out_.call;
@@ -59,6 +66,13 @@ class Preparer {
     call.timeout = args_.timeout_seconds == 0 ? 600s : FromSeconds(args_.timeout_seconds);
     call.cuda = !args_.refusal && (args_.cuda || (session_.client && session_.client->cuda));
     if (args_.refusal) call.refusal = Printable(args_.refusal);
+    call.counted = !args_.uncounted;
+    call.origin = args_.origin;
+    if (args_.tag.size) call.tag.assign(args_.tag.data, args_.tag.size);
+    call.bound = !args_.bind_later;
+    call.expected_bytes = args_.expected_bytes;
+    if (args_.side.size)
+      call.side = std::make_shared<std::string>(args_.side.data, args_.side.size);
     call.pages = args_.pages;
     for (const auto& tie : std::span(args_.src_ties, args_.num_src_ties))
       call.src_ties[tie.leaf] = tie.first;
@@ -73,7 +87,7 @@ class Preparer {
       draft.parcel->peer = peer;
       draft.parcel->direction = direction;
       draft.parcel->connect_only = args_.connect_only;
-      if (args_.tag.size) draft.parcel->tag.assign(args_.tag.data, args_.tag.size);
+      draft.parcel->tag = out_.call->tag;
     }
     return draft;
   }
@@ -137,8 +151,8 @@ class Preparer {
                               : DraftOf(Direction::kLocal, options_.rank);
     if (args_.events) draft_of_spec_.push_back(&draft);
     Piece piece{.leaf = spec.leaf, .src_device = src.second, .dst_device = dst.second};
-    XHOST_ASSIGN(size,
-                 AddEnd(has_dst ? spec.dst : spec.src, !has_dst, piece, draft.parcel->payload, draft));
+    XHOST_ASSIGN(
+        size, AddEnd(has_dst ? spec.dst : spec.src, !has_dst, piece, draft.parcel->payload, draft));
     if (!has_src || !has_dst) return {};
     XHOST_ASSIGN(read, AddEnd(spec.src, true, piece, draft.parcel->source, draft));
     if (read != size) return Invalid(Cat("it copies ", read, " bytes into ", size));
@@ -175,7 +189,7 @@ class Preparer {
     if (snapshots_ && call.unmet) return Invalid("a snapshot cannot wait for buffers or events");
     std::shared_ptr<const std::string> description;
     Digest digest;
-    call.messages.reserve(drafts_.size());
+    call.messages.reserve(drafts_.size() + args_.bind_later);  // Binding may add a local one.
     for (auto& [key, draft] : drafts_) {  // In the order of Direction, so a local one comes last.
       Parcel& parcel = *draft.parcel;
       bool local = parcel.direction == Direction::kLocal;
@@ -202,7 +216,7 @@ class Preparer {
   }
 
   const JaxXhost_Transfer_Args& args_;
-  JaxXhost_Session& session_;
+  const JaxXhost_Session& session_;
   const Options& options_;
   Prepared out_{std::make_shared<Call>()};
   std::map<std::pair<Direction, int>, Draft> drafts_;
@@ -214,6 +228,8 @@ class Preparer {
 
 }  // namespace
 
-Result<Prepared> Prepare(const JaxXhost_Transfer_Args& args) { return Preparer(args).Run(); }
+Result<Prepared> Prepare(const JaxXhost_Session& session, const JaxXhost_Transfer_Args& args) {
+  return Preparer(session, args).Run();
+}
 
 }  // namespace xhost

@@ -14,6 +14,6 @@ struct Prepared {
   std::vector<pjrt::Event*> events;
 };
 
-Result<Prepared> Prepare(const JaxXhost_Transfer_Args& args);
+Result<Prepared> Prepare(const JaxXhost_Session& session, const JaxXhost_Transfer_Args& args);
 
 }  // namespace xhost

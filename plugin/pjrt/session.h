@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "transport/nccl/resources.h"
 #include "engine/engine.h"
 #include "pjrt/client.h"
+#include "transport/nccl/resources.h"
 
 struct JaxXhost_Session {
   std::shared_ptr<xhost::Engine> engine;
@@ -22,6 +22,9 @@ struct JaxXhost_Event {
   std::shared_ptr<xhost::Engine> engine;
   std::shared_ptr<xhost::Call> call;
   const xhost::Message* only = nullptr;
+  // Of a bind_later call: what Event_Bind needs. It is a copy, as events may outlive their session.
+  std::shared_ptr<const JaxXhost_Session> session;
+  std::vector<JaxXhost_Channel> channels;
   int generation = xhost::ForkGeneration();
 };
 

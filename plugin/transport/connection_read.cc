@@ -55,7 +55,7 @@ Result<size_t> Connection::ReadInPlace(size_t readable, Time now) {
   if (!access) return size_t{0};
   std::array<iovec, 512> spans;
   size_t used = parcel->payload.Map(incoming_at_, std::min<uint64_t>(incoming_left_, readable),
-                                 stream_->traits().shortest_run, std::span(spans).first(511));
+                                    stream_->traits().shortest_run, std::span(spans).first(511));
   if (used == 0) return size_t{0};
   size_t mapped = 0;
   for (size_t i = 0; i < used; ++i) mapped += spans[i].iov_len;

@@ -122,7 +122,7 @@ bool Connection::Write(Time now) {
     access.emplace(parcel->payload);
     if (*access) {
       count += parcel->payload.Map(range.next, std::min<uint64_t>(chunk_left_, room),
-                                stream_->traits().shortest_run, std::span(spans).subspan(1));
+                                   stream_->traits().shortest_run, std::span(spans).subspan(1));
     }
     if (count == 1 && sent_ == 0 && head_.size() < kPackBytes) CopyIntoHead(*access);
   }

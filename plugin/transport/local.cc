@@ -21,11 +21,12 @@ uint64_t LocalCopier::CopySome(Parcel& parcel, uint64_t limit) {
 
   iovec from, to;
   bool direct_from = parcel.source.Map(at, limit, kShortestRun, {&from, 1});
-  bool direct_to = parcel.payload.Map(at, direct_from ? from.iov_len : limit, kShortestRun, {&to, 1});
+  bool direct_to =
+      parcel.payload.Map(at, direct_from ? from.iov_len : limit, kShortestRun, {&to, 1});
   if (direct_from && direct_to) {
     auto *out = static_cast<char*>(to.iov_base), *in = static_cast<char*>(from.iov_base);
     parcel.payload.size() >= kBulkBytes ? BulkCopy(out, in, to.iov_len)
-                                     : void(std::memcpy(out, in, to.iov_len));
+                                        : void(std::memcpy(out, in, to.iov_len));
     return to.iov_len;
   }
   if (direct_to) {

@@ -43,7 +43,8 @@ class Stripes::Worker {
   void Drop(int peer) {
     inbox_.Post([=, this] {
       for (Direction direction : {Direction::kSend, Direction::kReceive}) {
-        if (auto stripe = stripes_.find({peer, direction}); stripe != stripes_.end()) Remove(stripe, {});
+        if (auto stripe = stripes_.find({peer, direction}); stripe != stripes_.end())
+          Remove(stripe, {});
       }
     });
   }
@@ -51,8 +52,10 @@ class Stripes::Worker {
   void Send(std::shared_ptr<Parcel> parcel, uint64_t begin, uint64_t end) {
     inbox_.Post([=, this] {
       auto stripe = stripes_.find({parcel->peer, Direction::kSend});
-      if (stripe != stripes_.end()) return stripe->second.connection.SubmitRange(parcel, begin, end);
-      owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, "a connection is gone"});
+      if (stripe != stripes_.end())
+        return stripe->second.connection.SubmitRange(parcel, begin, end);
+      owner_.events_.ParcelChanged(parcel->ticket,
+                                   Error{JaxXhost_PeerFailed, "a connection is gone"});
     });
   }
 
@@ -64,7 +67,9 @@ class Stripes::Worker {
     Failure OnFrame(const FrameHeader&, std::string_view) override {
       return ProtocolError("a control frame on a data connection");
     }
-    std::shared_ptr<Parcel> FindReceive(uint64_t id) override { return owner.FindReceive(peer, id); }
+    std::shared_ptr<Parcel> FindReceive(uint64_t id) override {
+      return owner.FindReceive(peer, id);
+    }
     Failure OnConfirmed(uint64_t id, uint64_t bytes) override {
       std::shared_ptr<Parcel> parcel = FindReceive(id);
       if (!parcel) return {};
@@ -86,9 +91,12 @@ class Stripes::Worker {
 
   // A parcel that was fully written may well have arrived: the main connection will tell.
   Table::iterator Remove(Table::iterator stripe, const Failure& why) {
+    auto [peer, direction] = stripe->first;
+    if (direction == Direction::kSend) owner_.Retire(peer, this);
     epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, stripe->second.connection.stream()->fd(), nullptr);
     for (const auto& parcel : stripe->second.connection.Detach()) {
-      if (why) owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, why->message});
+      if (why)
+        owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, why->message});
     }
     return stripes_.erase(stripe);
   }
@@ -130,7 +138,7 @@ Stripes::Stripes(TransportEvents& events, int workers) : events_(events), worker
 Stripes::~Stripes() = default;
 
 Failure Stripes::AddStripe(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
-                         std::shared_ptr<Traffic> traffic) {
+                           std::shared_ptr<Traffic> traffic) {
   std::unique_ptr<Worker>& worker = workers_[index];
   if (!worker) {
     XHOST_ASSIGN(waker, Waker::Create());
@@ -138,39 +146,47 @@ Failure Stripes::AddStripe(int peer, Direction direction, int index, std::unique
     if (!epoll) return SystemError("epoll_create1");
     worker = std::make_unique<Worker>(*this, std::move(waker), std::move(epoll));
   }
+  std::lock_guard lock(mutex_);  // So that the stripe cannot be retired before it is listed.
   worker->Add(peer, direction, std::move(stream), std::move(traffic));
   if (direction == Direction::kSend) stripes_to_[peer].push_back(worker.get());
   return {};
 }
 
+void Stripes::Retire(int peer, Worker* worker) {
+  std::lock_guard lock(mutex_);
+  std::erase(stripes_to_[peer], worker);
+}
+
 void Stripes::DropPeer(int peer) {
-  stripes_to_.erase(peer);
   for (const auto& worker : workers_) {
     if (worker) worker->Drop(peer);
   }
 }
 
-void Stripes::Submit(std::shared_ptr<Parcel> parcel) {
-  if (parcel->direction == Direction::kReceive) {
-    std::lock_guard lock(receives_mutex_);
-    receives_[parcel->id] = parcel;
-    return;
-  }
-  const std::vector<Worker*>& stripes = stripes_to_.at(parcel->peer);
+void Stripes::Submit(std::shared_ptr<Parcel> receive) {
+  std::lock_guard lock(mutex_);
+  receives_[receive->id] = receive;
+}
+
+bool Stripes::TrySend(const std::shared_ptr<Parcel>& parcel) {
+  std::lock_guard lock(mutex_);
+  const std::vector<Worker*>& stripes = stripes_to_[parcel->peer];
+  if (stripes.empty()) return false;
   uint64_t size = parcel->payload.size();
   uint64_t share = (size / stripes.size() / 4096 + 1) * 4096;
   for (size_t i = 0; i * share < size; ++i) {
     stripes[i]->Send(parcel, i * share, std::min(size, (i + 1) * share));
   }
+  return true;
 }
 
 void Stripes::Forget(const Parcel& receive) {
-  std::lock_guard lock(receives_mutex_);
+  std::lock_guard lock(mutex_);
   receives_.erase(receive.id);
 }
 
 std::shared_ptr<Parcel> Stripes::FindReceive(int peer, uint64_t id) {
-  std::lock_guard lock(receives_mutex_);
+  std::lock_guard lock(mutex_);
   auto found = receives_.find(id);
   return found != receives_.end() && found->second->peer == peer ? found->second : nullptr;
 }

@@ -21,21 +21,24 @@ class Stripes final : public Transport {
   ~Stripes() override;
 
   Failure AddStripe(int peer, Direction direction, int index, std::unique_ptr<Stream> stream,
-                  std::shared_ptr<Traffic> traffic);
+                    std::shared_ptr<Traffic> traffic);
   void DropPeer(int peer);
-  bool CanSendTo(int peer) const { return stripes_to_.contains(peer); }
 
-  // A send is split evenly over the stripes to its peer. A receive is made known to the workers.
-  void Submit(std::shared_ptr<Parcel> parcel) override;
+  // Splits a send evenly over the live stripes to its peer. False if there is none.
+  bool TrySend(const std::shared_ptr<Parcel>& parcel);
+  // Makes a receive known to the workers.
+  void Submit(std::shared_ptr<Parcel> receive) override;
   void Forget(const Parcel& receive);
 
  private:
   class Worker;
   std::shared_ptr<Parcel> FindReceive(int peer, uint64_t id);
 
+  void Retire(int peer, Worker* worker);
+
   TransportEvents& events_;
+  std::mutex mutex_;  // Guards the two maps, which the workers use too.
   std::unordered_map<int, std::vector<Worker*>> stripes_to_;
-  std::mutex receives_mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Parcel>> receives_;
   std::vector<std::unique_ptr<Worker>> workers_;  // Started at first use. Joined first.
 };

@@ -30,6 +30,7 @@ enum class FrameKind : uint32_t {
   kNccl,
   kGoodbye,
   kGo,
+  kDescribe,
 };
 
 struct FrameHeader {
@@ -44,7 +45,7 @@ static_assert(sizeof(FrameHeader) == 24);
 inline constexpr size_t kChunkBytes = 1 << 20;
 
 inline bool WithinLimits(const FrameHeader& header) {
-  constexpr size_t kSmall = kMaxTagBytes + kMaxReasonBytes + 256;
+  constexpr size_t kSmall = kMaxTagBytes + kMaxReasonBytes + 1024;
   switch (header.kind) {
     case FrameKind::kData:
       return header.size > 0 && header.size <= kChunkBytes;
@@ -55,7 +56,7 @@ inline bool WithinLimits(const FrameHeader& header) {
     case FrameKind::kGo:
       return header.size == 0;
     case FrameKind::kOffer:
-      return header.size <= kSmall + 8 * kMaxLeaves;
+    case FrameKind::kDescribe:
     case FrameKind::kDisagree:
     case FrameKind::kNote:
       return header.size <= kSmall + kMaxDescriptionBytes;

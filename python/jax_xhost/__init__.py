@@ -4,9 +4,9 @@ from jax_xhost import pjrt
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._link._link import Link
 from jax_xhost._link._listener import Listener, connect, listen
-from jax_xhost._runtime._calls import start_transfer, transfer, warm_up
+from jax_xhost._runtime._job import start_transfer, transfer, warm_up
+from jax_xhost._runtime._lifecycle import configure, shutdown, stats, synchronize
 from jax_xhost._runtime._recycle import recycle, reserve
-from jax_xhost._runtime._session import configure, shutdown, stats, synchronize
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree._slot import Slot
 

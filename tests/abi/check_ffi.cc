@@ -1,8 +1,8 @@
 // Compiles only if plugin/transport/nccl/ffi_abi.h agrees with the installed jaxlib's FFI header.
 #include <xla/ffi/api/c_api.h>
 
-#include "transport/nccl/ffi_abi.h"
 #include "layout.h"
+#include "transport/nccl/ffi_abi.h"
 
 using namespace xhost::ffi;
 

@@ -45,7 +45,7 @@ TEST(Handshake, WrongGreetingsAndSilenceDisturbNothing) {
       [](Hello& hello) { hello.magic[7] ^= 1; }, [](Hello& hello) { hello.token.back() ^= 1; },
       [](Hello& hello) { ++hello.version; },     [](Hello& hello) { hello.from = -1; },
       [](Hello& hello) { hello.from = 0; },      [](Hello& hello) { hello.from = 3; },
-      [](Hello& hello) { hello.stripe = -2; },     [](Hello& hello) { hello.stripe = 2; },
+      [](Hello& hello) { hello.stripe = -2; },   [](Hello& hello) { hello.stripe = 2; },
       [](Hello& hello) { hello.stripes = -1; },  [](Hello& hello) { hello.stripes = 17; },
   };
   for (auto spoil : spoilers) {

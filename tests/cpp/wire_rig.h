@@ -79,7 +79,9 @@ class WireRig final : TransportEvents, DeviceTransport {
   };
 
   void Submit(std::shared_ptr<Parcel> parcel) override;
-  void Abort(const std::shared_ptr<Parcel>& parcel, const Error&) override { parcel->failed = true; }
+  void Abort(const std::shared_ptr<Parcel>& parcel, const Error&) override {
+    parcel->failed = true;
+  }
   Failure OnPeerBytes(int, std::string_view) override { return {}; }
   void DropPeer(int, const Error&) override {}
   void ParcelChanged(uint64_t, Failure) override {}

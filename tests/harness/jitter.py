@@ -9,7 +9,19 @@ import time
 import jax_xhost
 
 # Those whose state several threads share. Pauses in the others would only cost time.
-_MODULES = ("buffers", "calls", "cuda", "link", "listener", "pairing", "session", "transfer")
+_MODULES = (
+    "cpu",
+    "cuda",
+    "lenders",
+    "lifecycle",
+    "link",
+    "listener",
+    "session",
+    "start",
+    "transfer",
+    "turn",
+    "vote",
+)
 _CHANCE = 0.02
 _LONGEST_PAUSE = 0.002
 

@@ -4,8 +4,9 @@
  * JaxXhost_GetExtension(). This header needs no other, and may be mixed with pjrt_c_api.h.
  *
  * Zero every argument struct and set its struct_size to sizeof. Later versions only append
- * fields and table entries; structs that are passed in arrays never change. Every function is
- * thread-safe. Errors and events are the extension's own: never pass one to a PJRT function.
+ * fields and table entries, and take the smaller structs of earlier ones; structs that are passed
+ * in arrays never change. Every function is thread-safe. Errors and events are the extension's
+ * own: never pass one to a PJRT function.
  */
 #ifndef JAX_XHOST_EXTENSION_H_
 #define JAX_XHOST_EXTENSION_H_
@@ -19,7 +20,7 @@ extern "C" {
 #endif
 
 #define JAX_XHOST_EXTENSION_TYPE 0x58484f53 /* "XHOS" */
-#define JAX_XHOST_ABI_VERSION 1
+#define JAX_XHOST_ABI_VERSION 2
 
 /* The id of a process's index-th device, in a session that is given a process_count. */
 #define JAX_XHOST_DEVICE(process, index) (((int64_t)(process) << 32) | (int64_t)(index))
@@ -46,6 +47,7 @@ typedef struct JaxXhost_Error {
   int32_t peer; /* A process index, or -1. */
   const char* message;
   uint64_t cause; /* Errors of one session with the same nonzero cause stem from one failure. */
+  bool cancelled; /* The cause is an Event_Cancel, here or at the peer. Since version 2. */
 } JaxXhost_Error;
 
 typedef struct JaxXhost_Bytes {
@@ -175,6 +177,16 @@ typedef struct JaxXhost_Pages {
   uint64_t dst_digest;
 } JaxXhost_Pages;
 
+/* Lets two processes notice that they saw one call differently, so that one of them took no turn
+ * where the other did. Without it, that turn would be paired with a later call. */
+typedef struct JaxXhost_Origin {
+  uint64_t site; /* Equal for calls from the same place in the program. 0 turns the check off. */
+  /* Digests of what each side is and where it lies, or 0 if unknown. The lowest bit is set if
+   * other processes may have placed that side elsewhere. */
+  uint64_t src;
+  uint64_t dst;
+} JaxXhost_Origin;
+
 typedef struct JaxXhost_Transfer_Args {
   size_t struct_size;
   JaxXhost_Session* session;
@@ -202,15 +214,33 @@ typedef struct JaxXhost_Transfer_Args {
   const char* refusal; /* Only take a turn on the channels, and give the peers this reason. */
   bool connect_only;   /* Only connect: take no turn and touch no memory. */
   uint64_t user_id;    /* If not 0, Session_Collect reports the call under this id. */
+
+  /* Since version 2. */
+  /* Take the turn on `channels` now, with no specs: Event_Bind brings those. */
+  bool bind_later;
+  /* With bind_later, for a call that cannot be planned without the peers: opaque bytes for their
+   * Event_PeerSide. All of a call's peers must pass the same ones. */
+  JaxXhost_Bytes side;
+  uint64_t expected_bytes; /* With bind_later: what to show as its size meanwhile. */
+  bool uncounted;          /* Leave the call out of Session_Stats. */
+  JaxXhost_Origin origin;
 } JaxXhost_Transfer_Args;
 
 typedef enum {
   JaxXhost_Ended = 0,    /* Sends, receives and copies have ended. */
   JaxXhost_Received = 1, /* Host: receives have ended. CUDA: they are agreed and on a stream. */
   JaxXhost_Enqueued = 2, /* Its channels have room, and untagged CUDA work is on a stream. */
-  JaxXhost_Released = 3  /* As Ended; after an error, also no source is read any more. */
+  JaxXhost_Released = 3, /* As Ended; after an error, also no source is read any more. */
+  /* Since version 2. */
+  JaxXhost_Met = 4,     /* Every peer has made its call, so Event_PeerSide has an answer. */
+  JaxXhost_Awaited = 5, /* A peer has made its call, and wants to send; or none sends to it. */
+  JaxXhost_Agreed = 6   /* Every peer has agreed, so the call needs no more of their callers. */
 } JaxXhost_Stage;
 
+/* Add to a stage to have the wait give up early while Session_Collect has a call to bind. */
+#define JAX_XHOST_UNLESS_MET 0x100
+
+/* A call with a `side` is also reported, with neither flag, when it is Met and yet to be bound. */
 typedef struct JaxXhost_Report {
   uint64_t user_id;
   bool failed;
@@ -291,6 +321,15 @@ typedef struct JaxXhost_Extension {
                                           size_t count);
   /* An XLA FFI handler that makes its stream wait for the calls that fill its arguments. */
   void* hand_back_handler;
+
+  /* Since version 2. */
+  /* Gives a bind_later call its memory, or its refusal. Of `args` it reads the dependencies, specs,
+   * description, pages, ties and refusal. It does nothing to a call that is bound or released. */
+  JaxXhost_Error* (*Event_Bind)(JaxXhost_Event* event, const JaxXhost_Transfer_Args* args);
+  /* Fails a call that is yet to be bound, and its channels, with a JaxXhost_Code. */
+  void (*Event_Fail)(JaxXhost_Event* event, int32_t code, const char* message);
+  /* Once Met, and until it is bound: the `side` that the peers passed. */
+  void (*Event_PeerSide)(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context);
 } JaxXhost_Extension;
 
 /* The table alone, without a PJRT plugin behind it. */

@@ -9,8 +9,8 @@
 
 #include "base/text.h"
 #include "base/thread.h"
-#include "transport/nccl/lane.h"
 #include "transport/connection.h"
+#include "transport/nccl/lane.h"
 
 namespace xhost {
 namespace {

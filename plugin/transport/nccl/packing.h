@@ -3,8 +3,8 @@
 
 #include <deque>
 
-#include "transport/nccl/resources.h"
 #include "memory/region.h"
+#include "transport/nccl/resources.h"
 
 namespace xhost::cuda {
 

@@ -21,7 +21,7 @@ Tracer = core.Tracer
 not_tracing: Callable[[], bool] = core.trace_state_clean
 
 # What decides how a plain array lies in memory. Hashable, and cheap to get.
-array_signature = operator.attrgetter("aval", "_sharding", "_pjrt_layout")
+array_signature = operator.attrgetter("aval", "_sharding", "_pjrt_layout", "_committed")
 
 # The same of a ShapeDtypeStruct. Its `format` would build two objects to give the layout.
 spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll")

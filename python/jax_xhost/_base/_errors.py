@@ -4,8 +4,9 @@ from typing import Any, TypeAlias
 
 from jax_xhost._base import _abi
 
-# An error as the core gives it: code, message, peer, and a cause that related errors share.
-Failure: TypeAlias = tuple[int, str, int, int]
+# An error as the core gives it: code, message, peer, a cause that related errors share, and
+# whether that is a cancellation.
+Failure: TypeAlias = tuple[int, str, int, int, bool]
 
 
 class TransferError(RuntimeError):
@@ -14,10 +15,12 @@ class TransferError(RuntimeError):
     Attributes:
         dsts: The destinations, handed back; `None` if `result()` had already returned them.
         peer: The other process's index (on a link, its address), if one is to blame.
+        cancelled: Whether the cause was `cancel()`, here or at the peer.
     """
 
     dsts: Any = None
     peer: int | str | None = None
+    cancelled: bool = False
 
 
 class MismatchError(TransferError):
@@ -42,7 +45,7 @@ _TYPES: dict[int, type[TransferError]] = {
 def make_error(failure: Failure, peer: int | str | None, dsts: Any) -> TransferError:
     message = f"{failure[1]} [link peer {peer}]" if isinstance(peer, str) else failure[1]
     error = _TYPES.get(failure[0], TransferError)(message)
-    error.peer, error.dsts = peer, dsts
+    error.peer, error.dsts, error.cancelled = peer, dsts, failure[4]
     return error
 
 

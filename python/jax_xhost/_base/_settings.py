@@ -43,10 +43,11 @@ def _interface(value: object, name: str) -> str | None:
     return "127.0.0.1" if interface.lower() == "localhost" else interface or None
 
 
-def parse_timeout(value: object, name: str = "timeout") -> float:
+def parse_timeout(value: object, name: str = "timeout", polls: bool = False) -> float:
+    """With `polls` it is the limit of one wait, which may be 0."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds or math.inf, not {value!r}")
-    if not float(value) > 0:
+    if not (float(value) > 0 or (polls and value == 0)):
         raise ValueError(f"{name} is {value!r}; use a positive number of seconds, or math.inf")
     return float(value)
 
@@ -113,22 +114,22 @@ def update(values: dict[str, Any]) -> None:
     current.cache_clear()
 
 
-def timeout_or_default(timeout: object) -> float:
-    return current().timeout if timeout is None else parse_timeout(timeout)
+def timeout_or_default(timeout: object, polls: bool = False) -> float:
+    return current().timeout if timeout is None else parse_timeout(timeout, polls=polls)
 
 
-def parse_tag(tag: object) -> str:
+def parse_tag(tag: object) -> bytes:
     if tag is None:
-        return ""
+        return b""
     if not isinstance(tag, str):
         raise TypeError(f"tag must be a string, not {type(tag).__name__}; pass str(tag)")
     try:
-        size = len(tag.encode())
+        encoded = tag.encode()
     except UnicodeEncodeError:
         raise ValueError(f"the tag {tag[:50]!a} is not valid Unicode; use plain text") from None
-    if size > _abi.MAX_TAG_BYTES:
+    if (size := len(encoded)) > _abi.MAX_TAG_BYTES:
         raise ValueError(f"the tag has {size} bytes; shorten it to at most {_abi.MAX_TAG_BYTES}")
-    return tag
+    return encoded
 
 
 def split_address(address: str) -> tuple[str, int]:

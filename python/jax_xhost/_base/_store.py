@@ -26,7 +26,7 @@ class JobStore:
         pause = 0.001
         while (value := self.try_get(key)) is None and time.monotonic() < deadline:
             time.sleep(pause)
-            pause = min(2 * pause, 0.1)
+            pause = min(2 * pause, 0.02)
         return value
 
     def delete(self, key: str) -> None:

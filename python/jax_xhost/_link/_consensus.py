@@ -27,7 +27,7 @@ _numbers = itertools.count()
 
 
 class Consensus:
-    """All processes create their teams, and take each consensus's steps, in the same order."""
+    """All processes create these, and take the steps of each, in the same order."""
 
     def __init__(self) -> None:
         self.rank, self.size = jax.process_index(), jax.process_count()
@@ -35,12 +35,13 @@ class Consensus:
         self._prefix = f"jax_xhost/link/{next(_numbers)}"
         self._steps = itertools.count()
         self._spent: list[str] = []
+        self.step = self._prefix  # The latest one's name, which no other step of this job has.
 
     def decide(self, own: Any, act: Callable[[list[Any]], Any], deadline: float) -> Any:
         """Process 0 calls `act` with every process's value. All get its result, or its error."""
         if self.size == 1:
             return act([own])
-        step = f"{self._prefix}/{next(self._steps)}"
+        step = self.step = f"{self._prefix}/{next(self._steps)}"
         if self.rank == 0:
             return self._lead(step, own, act, deadline)
         self._store.put(f"{step}/{self.rank}", json.dumps(own))

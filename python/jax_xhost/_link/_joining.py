@@ -15,7 +15,7 @@ from jax_xhost._base._errors import printable
 from jax_xhost._link._consensus import GRACE_SECONDS, Consensus, Interrupted, deadline_after
 from jax_xhost._link._handshake import Wire
 from jax_xhost._link._link import Link
-from jax_xhost._runtime import _session
+from jax_xhost._runtime._session import Session
 from jax_xhost._tree._tiling import Place
 
 _MAX_PROCESSES = 1 << 16
@@ -60,7 +60,9 @@ def _exchange(wire: Wire, message: Any, deadline: float, valid: Callable[[Any], 
     return answer
 
 
-def join(consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], deadline: float) -> Link:
+def join(
+    consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], deadline: float
+) -> Link:
     """One attempt. Only process 0 calls `get_wire`."""
     with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
         wires: list[Wire] = []
@@ -70,7 +72,10 @@ def join(consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], dead
             # The connector waits here until the listener calls accept().
             limit = deadline_after(GRACE_SECONDS) if listens else deadline
             count = _exchange(
-                wires[0], consensus.size, limit, lambda n: type(n) is int and 0 < n <= _MAX_PROCESSES
+                wires[0],
+                consensus.size,
+                limit,
+                lambda n: type(n) is int and 0 < n <= _MAX_PROCESSES,
             )
             return count, *wires[0].peer
 
@@ -86,9 +91,9 @@ def join(consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], dead
         ours = [f"process {rank} of the {role} job" for rank in range(consensus.size)]
         names = ours + theirs if listens else theirs + ours
         cards = _Cards()
-        session = _session.Session("link", first + consensus.rank, names, cards, host)
+        session = Session("link", first + consensus.rank, names, cards, host)
         on_failure.callback(session.close, False)
-        link = Link(session, first, peers, names)
+        session.identity = consensus.step
         cards.published.wait()
 
         def trade(entries: list[Any]) -> Any:
@@ -111,4 +116,4 @@ def join(consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], dead
         session.labels = [printable(address, 100) for _, address, _ in entries]
         cards.all = [card for card, _, _ in entries]
         on_failure.pop_all()
-        return link
+        return Link(session, first, peers)

@@ -9,11 +9,12 @@ from jax_xhost._base import _settings
 from jax_xhost._base._errors import PeerError, TransferTimeout, printable
 from jax_xhost._base._settings import logger
 from jax_xhost._link import _handshake
+from jax_xhost._link._acceptor import Acceptor
 from jax_xhost._link._consensus import Consensus, Interrupted, deadline_after
-from jax_xhost._link._handshake import Acceptor, Wire
+from jax_xhost._link._handshake import Wire
 from jax_xhost._link._joining import join, join_address
 from jax_xhost._link._link import Link
-from jax_xhost._runtime import _session
+from jax_xhost._runtime import _lifecycle
 
 
 class Listener:
@@ -26,7 +27,7 @@ class Listener:
     def __init__(self, address: str, secret: str | bytes) -> None:
         host, port = _settings.split_address(address)
         key = _handshake.parse_secret(secret)
-        _session.refuse_if_forked()
+        _lifecycle.refuse_if_forked()
         self._consensus = Consensus()
         self._acceptor: Acceptor | None = None
         self._closed = False
@@ -47,12 +48,18 @@ class Listener:
         self.address: str = self._consensus.decide(
             None, bind, deadline_after(_settings.current().timeout)
         )
-        _session.closers.append(self.close)
+        _lifecycle.closers.append(self.close)
 
     def accept(self, timeout: float | None = None) -> Link:
-        """Waits for another job to connect. Every process of this job calls it."""
-        seconds = _settings.timeout_or_default(timeout)
+        """Waits for another job to connect. Every process of this job calls it.
+
+        It can be polled, with a timeout of 0 too. All processes get the link in the same call, so
+        each call first waits until all have made it, for up to the configured timeout.
+        """
+        seconds = _settings.timeout_or_default(timeout, polls=True)
         deadline = deadline_after(seconds)
+        # A process that gave up on another would be out of step with it from then on.
+        together = deadline_after(max(seconds, _settings.current().timeout))
 
         def check_open() -> None:
             if self._closed:
@@ -65,21 +72,24 @@ class Listener:
             check_open()
             raise TransferTimeout(f"no job connected to {self.address} within {seconds:g} s")
 
-        _session.refuse_if_forked()
+        _lifecycle.refuse_if_forked()
         while True:
             check_open()
             try:
-                return join(self._consensus, True, take, deadline)
+                return join(self._consensus, True, take, together)
             except Interrupted as error:
                 logger.info("a job went away while it was connecting: %s", error)
 
     def close(self) -> None:
         """Stops listening. Links that it has accepted stay open."""
         with contextlib.suppress(ValueError):
-            _session.closers.remove(self.close)
+            _lifecycle.closers.remove(self.close)
             self._closed = True
             if self._acceptor:
                 self._acceptor.close()
+
+    def __repr__(self) -> str:
+        return f"<Listener on {self.address}, {'closed' if self._closed else 'open'}>"
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +118,7 @@ def connect(address: str, *, secret: str | bytes, timeout: float | None = None) 
         raise ValueError(f"the address is {address!r}; pass the listener's .address, with its port")
     key = _handshake.parse_secret(secret)
     seconds = _settings.timeout_or_default(timeout)
-    _session.refuse_if_forked()
+    _lifecycle.refuse_if_forked()
     deadline = deadline_after(seconds)
     consensus = Consensus()
     obstacle = ""

@@ -1,5 +1,6 @@
-"""The memory of a call on GPUs. Nothing here waits for bytes: streams wait for each other."""
+"""The backend for CUDA GPUs. Nothing here waits for bytes: streams wait for each other."""
 
+import dataclasses
 import functools
 import os
 import threading
@@ -7,11 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
-from jax_xhost._memory import _buffers, _fence, _packing
-from jax_xhost._memory._aliasing import Ties
+from jax_xhost._memory import _fence, _packing
+from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held, Sources
 from jax_xhost._memory._packing import Box
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._pieces import (
@@ -26,6 +29,7 @@ from jax_xhost._plan._pieces import (
 )
 from jax_xhost._plan._plan import Plan
 from jax_xhost._tree import _placement
+from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints
 from jax_xhost._tree._trees import SPEC, Tree
@@ -33,14 +37,10 @@ from jax_xhost._tree._trees import SPEC, Tree
 HAND_BACK_TARGET = "jax_xhost_hand_back"
 _NOWHERE = 1  # The address of a piece that is never touched.
 
-# Gives a leaf's local shard, and where the shard's pages are in it if it is a gathered copy.
-ShardOf = Callable[[int, int], tuple[Any, Callable[[Ints], Ints] | None]]
-
-
 _prepared = False
 
 
-def prepare(session: _native.Session, rank: int) -> None:
+def _prepare(core: Core) -> None:
     """Loads CUDA and NCCL. Call it before consuming anything, as it refuses some settings."""
     global _prepared
     if _prepared:
@@ -50,7 +50,7 @@ def prepare(session: _native.Session, rank: int) -> None:
             "PJRT_GPU_ENABLE_ASYNC_DISPATCH is set, so XLA's collectives and our transfers could "
             "be launched in different orders on different processes, and deadlock; unset it"
         )
-    session.idle_stream(rank << _abi.PROCESS_SHIFT)
+    core.native.idle_stream(core.here.rank << _abi.PROCESS_SHIFT)
     _compat.register_ffi(HAND_BACK_TARGET, _native.hand_back_handler())
     _prepared = True
 
@@ -105,8 +105,8 @@ os.register_at_fork(after_in_child=lambda: setattr(_Loan, "_lock", threading.RLo
 class Streams:
     """One idle stream for each device, on which a call's dependencies are gathered."""
 
-    def __init__(self, session: _native.Session, rank: int, kind: int) -> None:
-        self._session, self._rank, self._kind = session, rank, kind
+    def __init__(self, core: Core, kind: int) -> None:
+        self._session, self._rank, self._kind = core.native, core.here.rank, kind
         self._streams: dict[Any, tuple[int, int, int]] = {}
 
     def wait_for(self, shard: Any) -> object:
@@ -138,38 +138,70 @@ def _boxes(
         yield row[buffer], Box(start, tuple(extents), axis or 0, chosen) if all(extents) else None
 
 
-def shards_of(tree: Tree, leaves: list[Any]) -> ShardOf:
-    return lambda i, place: (plain_shards(tree.plain(leaves, i))[place], None)
+class _Sources(Sources):
+    __slots__ = ("_detached", "_exposed", "_leaves")
 
+    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
+        _prepare(core)
+        super().__init__(core, held, gathers, loans)
+        self._leaves = held.leaves
+        # By leaf and place: a shard, and where its pages are in it if it is a gathered copy.
+        self._detached: dict[tuple[int, int], tuple[Any, Callable[[Ints], Ints] | None]] = {}
+        self._exposed: Exposed | None = None
 
-def borrow(
-    session: _native.Session,
-    rank: int,
-    tree: Tree,
-    shard_of: ShardOf,
-    ties: Ties,
-    plan: Plan,
-    pages: Pages,
-) -> _buffers.Sources:
-    streams = Streams(session, rank, _abi.SEND_AFTER_STREAM)
-    addresses: list[int] = []
-    holds: list[object] = []
-    for i in tree.side.held:
-        leaf = tree.side.leaves[i]
-        if not plan.leaves[i].src_packed:
-            shards = [shard_of(i, place)[0] for place in range(len(leaf.devices))]
-        else:
-            with _compat.plain_context(leaf.bits >= 64):
-                boxes = _boxes(plan, i, leaf, pages, source=True)
-                shards = [box and _pack(*shard_of(i, place), box) for place, box in boxes]
-        for shard in shards:
-            touched = shard is not None and not leaf.empty
-            holds.append(streams.wait_for(shard) if touched else None)
-            addresses.append(shard.unsafe_buffer_pointer() if touched else _NOWHERE)
-    sources = _buffers.Sources(addresses, holds, ties)
-    sources.streams = streams.dependencies()
-    sources.lend_on_gpu()
-    return sources
+    def _shard(self, i: int, place: int) -> tuple[Any, Callable[[Ints], Ints] | None]:
+        if self._detached:
+            return self._detached[i, place]
+        return plain_shards(self._tree.plain(self._leaves, i))[place], None
+
+    def _lend(self, streams: Streams, shard: Any) -> int:
+        address = int(shard.unsafe_buffer_pointer())
+        self._loans.add(streams.wait_for(shard), [address])
+        return address
+
+    def detach(self, description: Description) -> None:
+        streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
+        side, index, axis, _ = description
+        found: dict[tuple[int, int], tuple[Any, Callable[[Ints], Ints] | None]] = {}
+        for i in side.held:
+            leaf = side.leaves[i]
+            for place, shard in enumerate(plain_shards(self._tree.plain(self._leaves, i))):
+                if leaf.empty or (index is None and leaf.borrowable):
+                    # A second handle, which `delete()` on the user's array leaves alone.
+                    found[i, place] = shard.addressable_data(0), None
+                    if not leaf.empty:
+                        self._lend(streams, shard)
+                    continue
+                with _compat.plain_context(leaf.bits >= 64):
+                    if index is None:
+                        found[i, place] = jnp.copy(shard), None
+                    else:
+                        kept = np.unique(index % leaf.shard_shape[axis % leaf.ndim])
+                        found[i, place] = (
+                            _packing.take(shard, kept, axis % leaf.ndim),
+                            kept.searchsorted,
+                        )
+        self._detached, self._leaves = found, []
+
+    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+        if self._exposed:
+            return self._exposed
+        streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
+        addresses: list[int] = []
+        for i in self._tree.side.held:
+            leaf = self._tree.side.leaves[i]
+            if not plan.leaves[i].src_packed:
+                shards = [self._shard(i, place)[0] for place in range(len(leaf.devices))]
+            else:
+                with _compat.plain_context(leaf.bits >= 64):
+                    boxes = _boxes(plan, i, leaf, pages, source=True)
+                    shards = [box and _pack(*self._shard(i, place), box) for place, box in boxes]
+            for shard in shards:
+                addresses.append(
+                    _NOWHERE if shard is None or leaf.empty else self._lend(streams, shard)
+                )
+        self._exposed = self._exposed or (addresses, streams.dependencies())
+        return self._exposed
 
 
 def _pack(shard: Any, relocate: Callable[[Ints], Ints] | None, box: Box) -> Any:
@@ -179,83 +211,97 @@ def _pack(shard: Any, relocate: Callable[[Ints], Ints] | None, box: Box) -> Any:
     return _packing.pack(shard, box)
 
 
-class Destinations(_buffers.Destinations):
+@dataclasses.dataclass
+class _Filled:
+    array: Any  # A shard, or a temporary that is unpacked into one.
+    leaf: int
+    place: int
+    box: Box | None
+
+
+class _Destinations(Destinations):
     """Deleting GPU memory frees it at once, so this must live until it is handed back or ended."""
 
-    __slots__ = ("_accumulate", "_filled", "_lock", "_places")
+    __slots__ = ("_accumulate", "_core", "_exposed", "_filled", "_lock")
 
-    def expose(self, session: _native.Session, rank: int, plan: Plan, pages: Pages) -> None:
-        """Works out the addresses to receive at, and what the transfer must wait for."""
-        streams = Streams(session, rank, _abi.RECEIVE_AFTER_STREAM)
-        self._accumulate = plan.accumulate
-        self._lock = threading.Lock()
-        self._filled: list[Any] = []  # Shards, and temporaries that are unpacked into shards.
-        self._places: list[tuple[int, int, Box | None]] = []  # Their leaf, shard and box.
-        self.addresses = []
+    def __init__(self, core: Core, held: Held) -> None:
+        _prepare(core)
+        super().__init__(held)
+        self._core, self._lock = core, threading.Lock()
+        self._exposed: Exposed | None = None
+        self._filled: list[_Filled] = []
+
+    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+        streams = Streams(self._core, _abi.RECEIVE_AFTER_STREAM)
+        addresses: list[int] = []
+        filled: list[_Filled] = []
+
+        def add(array: Any, leaf: int, place: int, box: Box | None) -> None:
+            streams.wait_for(array)  # The loan ends at once, or the array could not be donated.
+            addresses.append(array.unsafe_buffer_pointer())
+            filled.append(_Filled(array, leaf, place, box))
+
         tied = {i for i, _ in self.ties}
-        for i in self.tree.side.held:
-            leaf, shards = self.tree.side.leaves[i], plain_shards(self.arrays[i])
+        for i in self._tree.side.held:
+            leaf, shards = self._tree.side.leaves[i], plain_shards(self._arrays[i])
             if i in tied or leaf.empty:
-                self.addresses += [_NOWHERE] * plan.leaves[i].dst_buffers
+                addresses += [_NOWHERE] * plan.leaves[i].dst_buffers
             elif not plan.leaves[i].dst_packed:
                 for place, shard in enumerate(shards):
-                    self._add(streams, shard, i, place, None)
+                    add(shard, i, place, None)
             else:
                 for place, box in _boxes(plan, i, leaf, pages, source=False):
                     if box is None:
-                        self.addresses.append(_NOWHERE)
+                        addresses.append(_NOWHERE)
                     else:
-                        flat = _fence.allocate_like(shards[place], box.packed_size())
-                        self._add(streams, flat, i, place, box)
-        self.streams = streams.dependencies()
+                        add(_fence.allocate_like(shards[place], box.packed_size()), i, place, box)
+        exposed = addresses, streams.dependencies()
+        if not self._exposed:  # A signal handler that waits for the transfer may have come first.
+            self._exposed, self._filled, self._accumulate = exposed, filled, plan.accumulate
+        return self._exposed
 
-    def _add(self, streams: Streams, array: Any, leaf: int, place: int, box: Box | None) -> None:
-        streams.wait_for(array)  # The loan is dropped at once, or the array could not be donated.
-        self.addresses.append(array.unsafe_buffer_pointer())
-        self._filled.append(array)
-        self._places.append((leaf, place, box))
-
-    def hand_back(self, event: _buffers.Event) -> Any:
+    def hand_back(self, event: _native.Event) -> Any:
         with self._lock:
             if self._filled:
-                with _compat.plain_context(self.tree.side.wide):
+                with _compat.plain_context(self._tree.side.wide):
                     self._hand_back(event)
         return self.as_they_are()
 
-    def _hand_back(self, event: _buffers.Event) -> None:
-        filled = self._filled
+    def _hand_back(self, event: _native.Event) -> None:
+        places = self._filled
+        filled = [each.array for each in places]
         # Taken first, because donating a shard deletes the array that it belongs to.
         wholes = {
-            i: (self.arrays[i].sharding, plain_shards(self.arrays[i]))
-            for i in {i for i, _, _ in self._places}
+            i: (self._arrays[i].sharding, plain_shards(self._arrays[i]))
+            for i in {each.leaf for each in places}
         }
         for members in _batches(filled):
             batch = [filled[m] for m in members]
             event.expect_hand_back(_compat.addresses(batch))
             for m, handed in zip(members, hand_back_program(batch), strict=True):
-                filled[m] = handed
+                filled[m] = places[m].array = handed
         self._filled = []
-        leaves = self.tree.side.leaves
-        for array, (i, place, box) in zip(filled, self._places, strict=True):
-            shards = wholes[i][1]
-            if box is not None:
-                array = _packing.unpack(shards[place], leaves[i], array, box, self._accumulate)
-            shards[place] = array
+        leaves = self._tree.side.leaves
+        for each in places:
+            shards, array = wholes[each.leaf][1], each.array
+            if each.box is not None:
+                array = _packing.unpack(
+                    shards[each.place], leaves[each.leaf], array, each.box, self._accumulate
+                )
+            shards[each.place] = array
         for i, (sharding, shards) in wholes.items():
-            self.arrays[i] = jax.make_array_from_single_device_arrays(
+            self._arrays[i] = jax.make_array_from_single_device_arrays(
                 leaves[i].shape, sharding, shards
             )
 
 
-def load_allocators(tree: Tree, leaves: list[Any]) -> None:
-    """A program's first run loads its kernels, and that may wait for a receive that is pending."""
+def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
+    _prepare(core)
+    # A program's first run loads its kernels, and that may wait for a receive that is pending.
     for i in tree.side.held:
         if tree.kinds[i] is SPEC:
             _fence.allocate(leaves[i], tree.side.leaves[i])
-
-
-def compile_hand_back(tree: Tree, leaves: list[Any]) -> None:
-    """For destinations that are received into directly. It launches no kernel, so loads none."""
+    # The hand-back of destinations that are received into directly has no kernel to load.
     shards = []
     for i in tree.side.held:
         leaf = tree.side.leaves[i]
@@ -266,3 +312,6 @@ def compile_hand_back(tree: Tree, leaves: list[Any]) -> None:
     with _compat.plain_context(tree.side.wide):
         for members in _batches(shards):
             hand_back_program.lower([shards[m] for m in members]).compile()
+
+
+BACKEND = Backend(_Sources, _Destinations, _warm_up, cuda=True, copies_lent=False)

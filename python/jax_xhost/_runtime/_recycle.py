@@ -3,9 +3,10 @@
 from typing import Any
 
 from jax_xhost._base import _compat
-from jax_xhost._memory import _buffers, _fence
+from jax_xhost._memory import _backends, _fence
 from jax_xhost._memory._aliasing import Ties
-from jax_xhost._runtime import _session
+from jax_xhost._memory._backend import Destinations
+from jax_xhost._runtime._session import reap_all
 from jax_xhost._tree import _trees
 from jax_xhost._tree._flatten import flatten, signature
 from jax_xhost._tree._slot import make_slot
@@ -27,8 +28,11 @@ def recycle(arrays: Any) -> Any:
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("recycle")
     tree, leaves = flatten(arrays, "recycle's arrays")
-    _session.reap_all()  # A source whose send has ended is no longer borrowed.
-    fenced = _buffers.Destinations(tree, leaves, *_buffers.claim(tree, leaves))
+    reap_all()  # A source whose send has ended is no longer borrowed.
+    _, held, _ = _backends.find_memory(None, [], tree, leaves)
+    assert held is not None
+    _backends.check_not_lent(held)
+    fenced = Destinations(held)
     return _slots(tree, fenced.leaves(), fenced.ties)
 
 

@@ -1,8 +1,8 @@
 """Teaches the bindings the calls that they may repeat by themselves, at half the cost.
 
 A repeat is a call on CPU, with no index and no ties, whose leaves are plain arrays or specs of
-remote sources. The first such call takes the general path, which makes every check. A later one is
-only compared with it; if anything differs, that call takes the general path too.
+remote sources. This is a cache in front of the steps of `start`, which the first such call takes,
+with every check. A later one is only compared with it; if anything differs, it takes them too.
 """
 
 import weakref
@@ -13,10 +13,10 @@ import jax
 from jax_xhost import _native
 from jax_xhost._base import _compat
 from jax_xhost._memory import _fence
-from jax_xhost._plan._plan import Plan
+from jax_xhost._runtime._call import Call
 from jax_xhost._tree._trees import ARRAY, Tree
 
-# A call that fits none is compared with each. Those beyond the limit take the general path.
+# A call that fits none is compared with each. Those beyond the limit are not cached.
 _MAX_REPEATS = 64
 # Learning costs more than one call saves, so a full table stays for this many further calls.
 _MISSES_BEFORE_RENEWAL = 4096
@@ -40,11 +40,13 @@ class Repeats:
         self._learnt: set[tuple[Tree, Tree]] = set()
         self._misses = 0
 
-    def learn(
-        self, plan: Plan, src: Tree, sources: list[Any], dst: Tree, leaves: list[Any]
-    ) -> None:
+    def learn(self, call: Call, sources: list[Any], leaves: list[Any]) -> None:
         """For a call without index, `accumulate` or ties, before its destinations are consumed."""
-        if (src, dst) in self._learnt or not _qualifies(plan, src, dst):
+        src, dst = call.src, call.dst
+        if not (src and dst and call.planned) or (src, dst) in self._learnt:
+            return
+        plan, pages = call.planned
+        if call.backend.cuda or pages.selections or not _qualifies(src, dst):
             return
         if len(self._learnt) >= _MAX_REPEATS:
             self._misses += 1
@@ -52,7 +54,6 @@ class Repeats:
                 return
             self.forget()
         self._learnt.add((src, dst))
-        assert plan.plain_pages is not None
         fence = _fence.fence_for(dst, leaves, ())
         self._native.add(
             _form(src, sources),
@@ -60,9 +61,9 @@ class Repeats:
             fence.batches,
             dst.side.wide,
             plan.program,
-            plan.plain_pages.claims,
-            plan.channels,
-            dst,
+            pages.claims,
+            call.marks,
+            call,
             fence.count_moves,
         )
 
@@ -72,13 +73,10 @@ class Repeats:
         self._learnt.clear()
 
 
-def _qualifies(plan: Plan, src: Tree, dst: Tree) -> bool:
+def _qualifies(src: Tree, dst: Tree) -> bool:
     return (
-        not plan.cuda
-        and src.comparable
+        src.comparable
         and dst.comparable
-        and plan.plain_pages is not None
-        and not plan.plain_pages.selections
         and src.side.borrowable
         and not (src.key_dtypes or dst.key_dtypes)
         and set(dst.kinds) == {ARRAY}

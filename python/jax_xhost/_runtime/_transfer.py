@@ -1,77 +1,82 @@
 """A transfer that has started."""
 
 import math
-from typing import TYPE_CHECKING, Any
+import time
+from types import FrameType
+from typing import Any
 
 from jax.profiler import TraceAnnotation
 
-from jax_xhost._base import _abi
-from jax_xhost._base._errors import Failure, TransferError
-from jax_xhost._memory._buffers import Consumed, Event, Loans
-
-if TYPE_CHECKING:
-    from jax_xhost._runtime._session import Session
+from jax_xhost._base import _abi, _settings
+from jax_xhost._runtime import _vote
+from jax_xhost._runtime._call import Call, Scope
+from jax_xhost._runtime._session import Session
+from jax_xhost._runtime._turn import Turn
 
 _BAR_INTERVAL = 0.1
 
 
-class Transfer:
+class Transfer(Turn):
     """This process's part of a call. It advances by itself, and dropping it cancels nothing."""
 
-    __slots__ = (
-        "_destinations",
-        "_event",
-        "_id",
-        "_noted",
-        "_result",
-        "_returned",
-        "_session",
-        "_sources",
-        "_tag",
-        "_waiters",
-    )
+    __slots__ = ("_call", "_done_everywhere", "_result", "_scope")
+
+    _call: Call
 
     def __init__(
-        self,
-        session: "Session",
-        number: int,
-        tag: str,
-        event: Event,
-        sources: Loans | None,
-        destinations: Consumed | None,
+        self, session: Session, scope: Scope, tag: bytes, caller: FrameType | None
     ) -> None:
-        self._session, self._id, self._tag, self._event = session, number, tag, event
-        self._sources, self._destinations = sources, destinations
+        Turn.__init__(self, session, tag, caller, True)
+        self._scope, self._done_everywhere = scope, False
         self._result: Any = None
-        self._returned = False
-        self._noted = False  # Whether the session has been told of its failure.
-        self._waiters = 0
 
-    def result(self) -> Any:
+    def result(self, *, timeout: float | None = None) -> Any:
         """The destinations, with the sources' values. It does not wait for outgoing bytes.
 
         On CPU it waits for the incoming bytes. On GPU it waits for the sender's call, and makes the
         compute stream wait for the bytes.
+
+        Raises:
+            TimeoutError: `timeout` seconds have passed. The transfer goes on.
         """
+        seconds = math.inf if timeout is None else _settings.parse_timeout(timeout, polls=True)
         if not self._returned:
-            self._await(_abi.RECEIVED, "jax_xhost.result")
+            self._reach(_abi.RECEIVED, seconds, "jax_xhost.result")
             if self._destinations is not None:
                 self._result = self._destinations.hand_back(self._event)
             self._returned = True
         return self._result
 
-    def wait(self, progress: bool = False) -> None:
-        """Blocks until this process's sends and receives have ended, and raises if they failed."""
-        if progress:
-            self._draw_bar()
-        self._await(_abi.ENDED, "jax_xhost.wait")
-        self._refresh()
+    def wait(self, progress: bool = False, *, timeout: float | None = None) -> None:
+        """Blocks until this process's sends and receives have ended, and raises if they failed.
 
-    def done(self) -> bool:
-        """Whether they have ended here, well or badly. It never blocks."""
+        Raises:
+            TimeoutError: `timeout` seconds have passed. The transfer goes on.
+        """
+        seconds = math.inf if timeout is None else _settings.parse_timeout(timeout, polls=True)
+        if progress:
+            self._draw_bar(time.monotonic() + seconds)
+            seconds = 0
+        self._reach(_abi.ENDED, seconds, "jax_xhost.wait")
+        self._advance()
+
+    def done(self, *, everywhere: bool = False) -> bool:
+        """Whether they have ended here, well or badly. It never blocks.
+
+        With `everywhere`, whether they have ended in all of this job's processes that hold a shard
+        of the same side (on a link, in the whole job). All of those call it, it waits until they
+        have, and all get the same answer.
+        """
+        if self._binder is not None:
+            self._session.reap()
         ended = self._event.wait(_abi.ENDED, 0) is not False
         if ended:
-            self._refresh()
+            self._advance()
+        if not everywhere or self._done_everywhere:
+            return ended
+        if len(voters := self._scope.voters(self._call)) > 1:
+            ended = _vote.unanimous(ended, voters, self._session.identity.encode() + self._tag)
+        self._done_everywhere = ended
         return ended
 
     def progress(self) -> tuple[int, int]:
@@ -81,75 +86,41 @@ class Transfer:
     def cancel(self) -> Any:
         """Gives back the destinations, unchanged, if no byte has moved. Otherwise returns None.
 
-        The peer gets a `PeerError`. On GPU, only a tagged transfer can be cancelled.
+        The peer gets a `PeerError` whose `cancelled` is true. On GPU, only a tagged transfer can be
+        cancelled.
         """
-        if self._returned and self._destinations is not None and self._destinations.tree.side.held:
+        dst = self._call.dst
+        if (self._returned and dst and dst.side.held) or not self._event.cancel():
             return None
-        if not self._event.cancel():
-            return None
-        self._refresh()
+        self._advance()
         # A link's send has no destinations, and None would say that it was too late.
         return () if self._destinations is None else self._destinations.as_they_are()
 
     def __repr__(self) -> str:
         done, total = self.progress()
-        return f"<Transfer tag={self._tag or None!r}, {done} of {total} bytes>"
+        return f"<Transfer tag={self._tag.decode() or None!r}, {done} of {total} bytes>"
 
-    def _draw_bar(self) -> None:
+    def _reach(self, stage: int, seconds: float, span: str) -> None:
+        if TraceAnnotation.is_enabled():
+            with TraceAnnotation(span, tag=self._tag.decode()):
+                in_time = self._await(stage, seconds)
+        else:
+            in_time = self._await(stage, seconds)
+        if not in_time:
+            raise TimeoutError(f"{self!r} is still under way; it goes on, so wait for it again")
+
+    def _draw_bar(self, deadline: float) -> None:
         from tqdm.auto import tqdm
 
         self._waiters += 1
         try:
             with tqdm(desc="jax_xhost", unit="B", unit_scale=True, total=self.progress()[1]) as bar:
-                ended = False
-                while not ended:
-                    ended = self._event.wait(_abi.ENDED, _BAR_INTERVAL) is not False
+                while True:
+                    left = max(deadline - time.monotonic(), 0)
+                    ended = self._wait(_abi.ENDED, min(left, _BAR_INTERVAL)) is not False
                     done, bar.total = self.progress()
                     bar.update(done - bar.n)
+                    if ended or left <= _BAR_INTERVAL:
+                        return
         finally:
             self._waiters -= 1
-
-    def _await(self, stage: int, span: str) -> None:
-        self._waiters += 1
-        try:
-            if TraceAnnotation.is_enabled():
-                with TraceAnnotation(span, tag=self._tag):
-                    outcome = self._event.wait(stage, math.inf)
-            else:
-                outcome = self._event.wait(stage, math.inf)
-            if isinstance(outcome, tuple):
-                raise self._error(outcome)
-        finally:
-            self._waiters -= 1
-
-    def _error(self, failure: Failure) -> TransferError:
-        """The error to raise, which then counts as reported."""
-        self._noted = True
-        self._refresh()
-        kept = None if self._returned else self._destinations
-        return self._session.report(failure, kept and kept.as_they_are())
-
-    def _refresh(self, log: bool = True) -> None:
-        """Settles it, if it has ended. Any Python thread may call this, at any time.
-
-        Several may at once. Each waits for the one that is ahead, or its caller could go on to
-        donate a source that is still lent, or to miss an error.
-        """
-        outcome = self._event.wait(_abi.ENDED, 0)
-        if outcome is False:
-            return
-        session = self._session
-        if outcome is not True:
-            with session.settling:
-                if not self._noted:
-                    session.note_failure(self, outcome)
-                    self._noted = True
-            if log:
-                session.write_log()
-            if self._event.wait(_abi.RELEASED, 0) is False:
-                return
-        if (sources := self._sources) is not None:
-            with session.settling:
-                sources.clear()
-            self._sources = None
-        session.pending.pop(self._id, None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import math
 
 from jax_xhost._base._errors import printable
@@ -81,6 +82,12 @@ class Side:
     @functools.cached_property
     def platform(self) -> str | None:
         return self.leaves[0].platform if self.leaves else None
+
+    @functools.cached_property
+    def digest(self) -> int:
+        """63 bits that are equal in all processes which see the side alike."""
+        text = repr((self.paths, [(leaf.type_text, leaf.tiling.text) for leaf in self.leaves]))
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
     def name(self, index: int) -> str:
         return name_of(self.paths[index])

@@ -38,7 +38,13 @@ class Tree:
     key_dtypes: dict[int, Any]  # Of the leaves that are typed PRNG keys.
     structure: Any
     order: list[int] | None  # Where each leaf is in the pytree's own order, if that differs.
+    uncommitted: bool  # Whether a leaf is, so that each process has it on a device of its own.
     comparable: bool = True  # False if its containers' metadata cannot be, so it is used only once.
+
+    @functools.cached_property
+    def mark(self) -> int:
+        """A side of a JaxXhost_Origin."""
+        return self.side.digest << 1 | self.uncommitted
 
     @functools.cached_property
     def all_held_arrays(self) -> bool:
@@ -167,7 +173,8 @@ def describe(tree: Any, role: str) -> Tree:
         kinds.append(kind)
     in_order = order == list(range(len(order)))
     side = Side(tuple(paths), tuple(leaves))
-    return Tree(side, tuple(kinds), key_dtypes, structure, None if in_order else order)
+    uncommitted = any(isinstance(leaf, jax.Array) and not leaf.committed for _, leaf in entries)
+    return Tree(side, tuple(kinds), key_dtypes, structure, None if in_order else order, uncommitted)
 
 
 def named_processes(tree: Any) -> frozenset[int]:

@@ -7,14 +7,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jax_xhost._runtime import _session
+from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli._arguments import GIB, UsageError
 
 
 def check_settings() -> dict[str, Any]:
     """What the library would choose here. A bad setting is refused before any process starts."""
     try:
-        return _session.probe()
+        return _lifecycle.probe()
     except ValueError as error:
         raise UsageError(str(error)) from None
 

@@ -8,7 +8,7 @@ import jax
 
 import jax_xhost
 from jax_xhost._base import _compat
-from jax_xhost._runtime import _session
+from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli import _machine
 from jax_xhost.cli._team import Team
 from jax_xhost.cli.bench import _cases, _crowd, _lanes, _memory, _pingpong, _pipeline
@@ -34,7 +34,7 @@ def count_results(options: Options) -> int:
 def join(options: Options) -> Context:
     """Call after `jax.distributed.initialize`, and before anything starts the backend."""
     jax_xhost.configure(transport=options.transport)
-    host = _session.probe()["address"]
+    host = _lifecycle.probe()["address"]
     _compat.bind_gloo(host)
     team = _lanes.start_with_device_put(host) if "device_put" in options.methods else Team()
     return Context(team, options, host)

@@ -1,0 +1,94 @@
+"""The backend for host memory, which the core reads and writes directly."""
+
+import functools
+import itertools
+import math
+import mmap
+
+import numpy as np
+
+from jax_xhost import _native
+from jax_xhost._base import _abi, _compat
+from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held, Sources
+from jax_xhost._plan._pages import Pages
+from jax_xhost._plan._plan import Plan, plan_call
+from jax_xhost._tree._description import Description
+from jax_xhost._tree._leaf import Side
+
+_MAP_NORESERVE = 0x4000
+
+
+@functools.lru_cache(maxsize=64)
+def _subset(side: Side, members: tuple[int, ...]) -> Side:
+    return Side(tuple(side.paths[i] for i in members), tuple(side.leaves[i] for i in members))
+
+
+class _Sources(Sources):
+    __slots__ = ("_addresses",)
+
+    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
+        """Waits for the sources to be computed, and raises if that failed."""
+        super().__init__(core, held, gathers, loans)
+        side, shards, lent = held.tree.side, held.shards, held.addresses
+        self._addresses = lent
+        if gathers or not side.borrowable:
+            for shard in shards:
+                shard.block_until_ready()
+            kept = [leaf.borrowable and not gathers for leaf in side.leaves for _ in leaf.devices]
+            shards, lent = (list(itertools.compress(each, kept)) for each in (shards, lent))
+        loans.add(_compat.borrow_on_host(shards), lent)
+
+    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+        return self._addresses, ()
+
+    def detach(self, description: Description) -> None:
+        """A copy has its shard's size and layout, but only written pages become resident."""
+        side, index, axis, _ = description
+        members = tuple(i for i in side.held if self.gathers or not side.leaves[i].borrowable)
+        if not members:
+            return
+        chosen = set(members)
+        owners = [i for i in side.held for _ in side.leaves[i].devices]
+        copies = {}
+        for place, i in enumerate(owners):
+            if i in chosen:
+                size = math.prod(side.leaves[i].shard_shape) * side.leaves[i].bits // 8 + 1
+                flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+                copies[place] = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
+        moved = {place: copy.ctypes.data for place, copy in copies.items()}
+
+        part = _subset(side, members)
+        plan = plan_call(part, part, self._core.here, axis, self.gathers, False, False, "process")
+        unique = None if index is None else np.unique(index)
+        pages = plan.plain_pages or plan.axis.select(unique, unique, False, plan.selectors)
+        originals = [self._addresses[place] for place in moved]
+        event = _native.Event(self._core.native, 0, b"", None, False)
+        try:
+            event.bind(
+                math.inf, (0, 0), plan.program, originals, [*moved.values()], *pages, (), (), ()
+            )
+        finally:
+            _outlast(event)
+        self._loans.add(copies, ())
+        self._addresses = [moved.get(place, old) for place, old in enumerate(self._addresses)]
+        self.gathers = False
+
+
+def _outlast(event: _native.Event) -> None:
+    """Even Ctrl-C waits for a copy, whose memory its caller would otherwise free."""
+    try:
+        while event.started and (outcome := event.wait(_abi.RELEASED, math.inf)) is not True:
+            if outcome:
+                raise RuntimeError(outcome[1])
+    finally:
+        while event.started and event.wait(_abi.RELEASED, math.inf) is False:
+            pass
+
+
+BACKEND = Backend(
+    borrow=_Sources,
+    claim=lambda core, held: Destinations(held, wait=True),
+    warm_up=lambda core, tree, leaves: None,
+    cuda=False,
+    copies_lent=True,
+)

@@ -1,0 +1,46 @@
+"""A destination that is still being sent. Waiting for that send keeps its memory; but its peer may
+be waiting for this call, so the wait must give way to a copy."""
+
+import time
+
+from jax_xhost._base import _abi
+from jax_xhost._runtime._call import Call
+from jax_xhost._runtime._session import reap_all, sessions
+from jax_xhost._runtime._turn import Turn
+
+# A wait lasts about as long as the copy that it spares, plus one of these.
+_COPY_RATE = 1e9
+_PATIENCE_FOR_A_CALL = 0.01  # The lender's peer has not called yet.
+_PATIENCE_FOR_BYTES = 0.1  # It has, and may have lost its core for a while.
+
+
+def outwait(numbers: list[int], turn: Turn, call: Call, blocks: bool) -> None:
+    """Waits for these transfers to end, as long as that does no harm.
+
+    With `blocks`, the caller will wait for the result anyway.
+    """
+    # Until a sender has come, a call that only receives holds up nobody.
+    idles = blocks and not any(sends for _, sends in call.channels)
+    for number in numbers:
+        lender = next(filter(None, (s.pending.get(number) for s in sessions.copy())), None)
+        if lender and not _outwait(lender, turn, idles, call.backend.copies_lent):
+            return
+
+
+def _outwait(lender: Turn, turn: Turn, idles: bool, can_copy: bool) -> bool:
+    theirs, ours = lender._event, turn._event
+    copy_time = theirs.progress()[1] / _COPY_RATE
+    since, pause = time.monotonic(), 0.0002
+    while theirs.wait(_abi.RELEASED | _abi.UNLESS_MET, pause) is False:
+        reap_all()
+        awaited = not ours.started or ours.wait(_abi.AWAITED, 0) is not False
+        met = theirs.wait(_abi.MET, 0) is not False
+        if (idles and not awaited) or (not can_copy and theirs.wait(_abi.AGREED, 0) is not False):
+            since = time.monotonic()
+        elif (awaited and not met) or time.monotonic() - since > copy_time + (
+            _PATIENCE_FOR_BYTES if met else _PATIENCE_FOR_A_CALL
+        ):
+            return False
+        pause = min(2 * pause, 0.01)
+    lender._advance()
+    return True

@@ -1,0 +1,169 @@
+"""This job's session, which starts at first use, and what concerns all sessions together."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jax_xhost import _native
+from jax_xhost._base import _settings, _store
+from jax_xhost._memory import _fence
+from jax_xhost._runtime._session import (
+    COUNTERS,
+    Session,
+    closed_counters,
+    closed_with_errors,
+    sessions,
+)
+from jax_xhost._tree import _placement
+
+_lock = threading.RLock()
+running: Session | None = None  # The job's, once it has started.
+_epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
+_forked = False
+closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
+
+
+def refuse_if_forked() -> None:
+    if _forked:
+        raise RuntimeError(
+            "jax_xhost cannot be used in a forked child of a process that has used it; transfer in "
+            "the parent, or start the child with multiprocessing's 'spawn'"
+        )
+
+
+def job() -> Session:
+    return running or _start_job()
+
+
+def _start_job() -> Session:
+    global running
+    refuse_if_forked()
+    with _lock:
+        if running is None:
+            here = _placement.place_in_job()
+            names = [f"process {rank}" for rank in range(len(here.hosts))]
+            session = Session(
+                "job", here.rank, names, _store.EpochStore(_epoch), _store.coordinator_host()
+            )
+            session.here = here
+            running = session
+        return running
+
+
+def synchronize() -> None:
+    """Waits for all that this process has started, and raises the first unreported error."""
+    those_open = list(sessions)
+    for session in those_open:
+        session.wait_for_all()
+    for session in (*closed_with_errors, *those_open):
+        session.raise_unreported()
+
+
+def _release(flush: bool) -> None:
+    with contextlib.ExitStack() as stack:  # Each is closed, even if another is interrupted.
+        for session in list(sessions):
+            stack.callback(session.close, flush)
+        for close in list(closers):
+            stack.callback(close)
+
+
+def shutdown() -> None:
+    """Synchronizes, then releases every connection, thread and link. A later call starts afresh.
+
+    Processes that go on talking to each other must each call it, equally often.
+    """
+    global running, _epoch
+    try:
+        synchronize()
+    finally:
+        with _lock:
+            try:
+                _release(flush=False)
+            finally:
+                running = None
+                _epoch += 1
+                _fence.reallocated = 0
+                closed_counters.clear()
+                closed_with_errors.clear()
+                _settings.current.cache_clear()
+
+
+def configure(
+    *, transport: str | None = None, interface: str | None = None, timeout: float | None = None
+) -> None:
+    """Overrides the environment's settings. An argument that is None changes nothing.
+
+    Args:
+        transport: For host memory: "auto", "shm" or "tcp".
+        interface: The name or address of the network interface to listen on.
+        timeout: The default number of seconds without progress after which a transfer fails.
+    """
+    values = _settings.parse(transport, interface, timeout)
+    if values.get("interface"):  # The core checks it, in a session that opens no socket.
+        _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
+    with _lock:
+        for name in ("transport", "interface"):
+            connected = running is not None and len(running.labels) > 1
+            if connected and name in values and values[name] != getattr(_settings.current(), name):
+                raise ValueError(
+                    f"the {name} cannot change while connections are open; configure it before the "
+                    f"first transfer, or call shutdown() on every process first"
+                )
+        _settings.update(values)
+
+
+def stats() -> dict[str, Any]:
+    """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
+    total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
+    total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
+    total["listen_address"] = None
+    for session in list(sessions):
+        own = session.stats()
+        for name in COUNTERS:
+            total[name] += own[name]
+        for peer, transport in own["transports"].items():
+            total["transports"][session.labels[int(peer)]] = transport
+        for name in ("pending", "recent"):
+            total[name] += [entry | {"peer": session.labels[entry["peer"]]} for entry in own[name]]
+        if session is running:
+            total["listen_address"] = own["listen_address"]
+    return total
+
+
+def probe() -> dict[str, Any]:
+    """The address that a session would choose, and which transports it could use, with reasons."""
+    settings = _settings.current()
+    route_to = _store.coordinator_host()
+    return dict(
+        json.loads(
+            _native.probe(settings.transport, settings.interface, route_to, settings.stripes)
+        )
+    )
+
+
+# JAX registered its own handler when it was imported, so this one runs first, while the
+# coordination service and the devices are still there.
+@atexit.register
+def _at_exit() -> None:
+    _release(flush=not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+
+
+def _in_forked_child() -> None:
+    """The core has closed the child's descriptors, and will neither use nor free its sessions."""
+    global running, _forked, _lock, _inherited
+    _forked = _forked or bool(sessions or closers)
+    _inherited = list(sessions)  # Freeing their arrays here could wait for threads that are gone.
+    running, _lock = None, threading.RLock()
+    for session in sessions:
+        session.ending = threading.RLock()
+    sessions.clear()
+    closers.clear()
+
+
+_inherited: list[Session] = []
+os.register_at_fork(after_in_child=_in_forked_child)
