@@ -71,7 +71,9 @@ def prefill() -> None:
             # The pages are gathered at the call, so only this report needs the wait.
             jax_xhost.start_transfer(pools, theirs, src_index=pages, tag=tag).wait()
             print(f"{tag}: delivered")
-        except jax_xhost.PeerError:
+        except jax_xhost.PeerError as error:
+            if not error.cancelled:
+                raise
             print(f"{tag}: the decoder no longer wants it")
 
 

@@ -58,10 +58,10 @@ def test_every_method_on_every_ping_pong_workload(tmp_path):
 
 
 def test_the_workloads_of_this_library_alone(tmp_path):
-    _, results = bench(
-        tmp_path, "--transports=shm", "--methods=xhost", "--workloads=leaves,link,memory,crowd"
-    )
-    leaves, link, memory, *crowds = results
+    workloads = "--workloads=shuttle,leaves,link,memory,crowd"
+    _, results = bench(tmp_path, "--transports=shm", "--methods=xhost", workloads)
+    shuttle, leaves, link, memory, *crowds = results
+    assert measured(shuttle)["xhost"]["reallocated"] == 0
     assert {result["transport"] for result in results} == {"shm"}
     assert all(row["wrong"] == 0 for result in results for row in result["rows"])
     assert [row["leaves"] for row in leaves["rows"]] == [400, 40]

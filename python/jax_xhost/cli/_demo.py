@@ -11,7 +11,7 @@ import jax_xhost
 from jax_xhost.cli._arguments import MIB, add_platform, format_size, format_time, size
 from jax_xhost.cli._launcher import Job, finish, function, print_results
 from jax_xhost.cli._machine import check_settings
-from jax_xhost.cli._team import Team
+from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case, model_shapes
 
@@ -36,11 +36,11 @@ def main(args: argparse.Namespace) -> int:
 def sync(nbytes: int) -> None:
     """Process 0 sends new values at each step, and process 1 checks and reports."""
     jax.distributed.initialize()
-    team = Team()
+    ranks = Ranks()
     shapes = model_shapes(nbytes)
     case = Case(tuple(shapes.values()))
-    theirs = _data.elsewhere(case.shapes, _data.on_device(1 - team.rank))
-    receives = team.rank == 1
+    theirs = _data.elsewhere(case.shapes, _data.on_device(1 - ranks.rank))
+    receives = ranks.rank == 1
 
     def tree(leaves: _data.Leaves) -> dict[str, jax.Array]:
         return dict(zip(shapes, leaves, strict=True))
@@ -53,7 +53,7 @@ def sync(nbytes: int) -> None:
     times, wrong = [], 0
     for step in range(1, _SYNCS + 1):
         params = tree(theirs if receives else _data.sources(case, step))
-        team.barrier()
+        ranks.barrier()
         start = time.perf_counter()
         weights = jax_xhost.transfer(params, weights)
         jax_xhost.synchronize()

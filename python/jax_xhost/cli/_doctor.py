@@ -11,7 +11,7 @@ import jax_xhost
 from jax_xhost.cli import _machine
 from jax_xhost.cli._arguments import KIB, MIB, add_platform
 from jax_xhost.cli._launcher import Job, function
-from jax_xhost.cli._team import Team
+from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case
 
@@ -76,7 +76,7 @@ def exchange(transport: str) -> None:
     """Swaps a few arrays with the other process. Exits with the reason if anything is amiss."""
     jax.distributed.initialize()
     jax_xhost.configure(transport="auto" if transport == "nccl" else transport)
-    me = Team().rank
+    me = Ranks().rank
     peer = 1 - me
     case = Case(((), (KIB,), (3, MIB)))
     arrays, dsts = {}, {}

@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="any of shm, tcp, auto (default: shm,tcp in a local run on CPU, else auto)",
     )
     what("--sizes", type=comma_separated(size), metavar="A,B", help="the sweep's, as in 1KiB,1MiB")
-    what("--large", type=size, help="size of model, reshard, pages and link (default: 256MiB)")
+    what("--large", type=size, help="of shuttle, model, reshard, pages, link (default: 256MiB)")
     what("--huge", type=size, help="size of the memory workload (default: 4GiB)")
     what("--leaves", type=comma_separated(count), metavar="A,B", help="(default: 400,1000,4000)")
     what("--crowd", type=count, metavar="N", help="processes that share two cores (default: 8)")
@@ -194,10 +194,13 @@ def _distributed(args: argparse.Namespace, options: Options) -> tuple[Report | N
                 "or give each --coordinator HOST:PORT and --process-id"
             ) from None
     context = _worker.join(options)
-    if context.team.size != 2:
-        raise UsageError(f"the launcher started {context.team.size} processes: start exactly 2")
+    if context.ranks.size != 2:
+        raise UsageError(f"the launcher started {context.ranks.size} processes: start exactly 2")
 
-    hosts, addresses = context.team.gather(socket.gethostname()), context.team.gather(context.host)
+    hosts, addresses = (
+        context.ranks.gather(socket.gethostname()),
+        context.ranks.gather(context.host),
+    )
     network = "loopback" if addresses[0] == addresses[1] else "network"
     ends = " to ".join(
         f"{host} ({address})" for host, address in zip(hosts, addresses, strict=True)

@@ -100,6 +100,10 @@ def groups(workload: str, options: Options) -> Iterator[Group]:
     if workload == "sweep":
         for nbytes in options.sizes:
             yield compared(format_size(nbytes), flat(nbytes))
+    elif workload == "shuttle":
+        entries = [Entry("xhost", "shuttle", flat(large))]
+        entries += [Entry(name, name, flat(large)) for name in options.methods if name in CEILINGS]
+        yield Group(workload, f"back and forth, {format_size(large)}", entries)
     elif workload == "small":
         yield compared("256 x 16 KiB", Case(flat(16 * KIB).shapes * 256))
     elif workload == "model":

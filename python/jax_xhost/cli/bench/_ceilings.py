@@ -64,7 +64,7 @@ class Socket(_RawBytes):
             end.bind((context.host, 0))
             if context.serves:
                 end.listen()
-            address = context.team.gather(end.getsockname()[:2])[context.peer]
+            address = context.ranks.gather(end.getsockname()[:2])[context.peer]
             if context.serves:
                 self._socket, _ = end.accept()
             else:

@@ -38,7 +38,7 @@ def measure(context: Context, nbytes: int) -> Result:
     cores = len(os.sched_getaffinity(0))
     return Result(
         workload="crowd",
-        title=f"{context.team.size} processes on {cores} cores, {format_size(nbytes)}",
+        title=f"{context.ranks.size} processes on {cores} cores, {format_size(nbytes)}",
         transport=transport_used(context.options.transport),
         rows=rows,
         ratios={
@@ -50,11 +50,11 @@ def measure(context: Context, nbytes: int) -> Result:
 
 
 def _alone_and_together(context: Context, method: Method) -> Row:
-    options, team = context.options, context.team
-    team.barrier()
-    estimate = team.gather(min(play(method, 20), default=0.0))[0]
+    options, ranks = context.options, context.ranks
+    ranks.barrier()
+    estimate = ranks.gather(min(play(method, 20), default=0.0))[0]
     trips = math.ceil(options.seconds / options.rounds / estimate)
-    rates: dict[int, list[float]] = {1: [], team.size // 2: []}
+    rates: dict[int, list[float]] = {1: [], ranks.size // 2: []}
     for _ in range(options.rounds):
         for pairs, measured in rates.items():
             measured.append(_rate(context, method, pairs, trips))
@@ -68,12 +68,12 @@ def _rate(context: Context, method: Method, pairs: int, trips: int) -> float:
     Medians of single round trips would hide the time that a pair spends waiting for a core.
     """
     span = None
-    context.team.barrier()
+    context.ranks.barrier()
     if context.me < 2 * pairs:
         start = time.monotonic()
         play(method, trips)
         span = start, time.monotonic()
-    context.team.barrier()
-    starts, ends = zip(*filter(None, context.team.gather(span)), strict=True)
+    context.ranks.barrier()
+    starts, ends = zip(*filter(None, context.ranks.gather(span)), strict=True)
     elapsed: float = max(ends) - min(starts)
     return 2 * trips * pairs / elapsed

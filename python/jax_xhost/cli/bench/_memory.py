@@ -22,7 +22,7 @@ def measure(context: Context) -> Result:
     for label, case in ("contiguous", flat(huge)), ("reshard", rows_to_columns(huge)):
         start_afresh()
         try:
-            context.team.barrier()
+            context.ranks.barrier()
             context.require(_problem(case))
             rows.append({"method": label, **_move_once(context, case)})
         except Unavailable as reason:
@@ -58,7 +58,7 @@ def _move_once(context: Context, case: Case) -> Row:
     else:
         arrays = _data.elsewhere(case.shapes, _data.placement(case, context.peer, "source"))
         dsts = _data.destinations(case)
-    context.team.barrier()
+    context.ranks.barrier()
 
     _reset_peak()
     before = _proc_bytes("/proc/self/status", "VmRSS")
@@ -69,14 +69,14 @@ def _move_once(context: Context, case: Case) -> Row:
     growth = max(0, _proc_bytes("/proc/self/status", "VmHWM") - before)
 
     del arrays
-    sender, receiver = context.team.gather(growth)
+    sender, receiver = context.ranks.gather(growth)
     wrong = 0 if context.serves else _data.wrong_elements(case, dsts, CHECKED_SEED)
     return {
         "bytes": case.nbytes,
-        "first": max(context.team.gather(elapsed)),
+        "first": max(context.ranks.gather(elapsed)),
         "sender_growth": sender,
         "receiver_growth": receiver,
-        "wrong": sum(context.team.gather(wrong)),
+        "wrong": sum(context.ranks.gather(wrong)),
     }
 
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import time
 
-from jax_xhost.cli._team import Team
+from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench._cases import Case
 from jax_xhost.cli.bench._data import Leaves
 from jax_xhost.cli.bench._options import Options
@@ -18,26 +18,26 @@ class Unavailable(Exception):
 class Context:
     """One process's place in a run. Processes play in pairs, and the even one serves."""
 
-    team: Team
+    ranks: Ranks
     options: Options
     # The address that this process's listeners bind, the peers' too.
     host: str
 
     @property
     def me(self) -> int:
-        return self.team.rank
+        return self.ranks.rank
 
     @property
     def peer(self) -> int:
-        return self.team.rank ^ 1
+        return self.ranks.rank ^ 1
 
     @property
     def serves(self) -> bool:
-        return self.team.rank % 2 == 0
+        return self.ranks.rank % 2 == 0
 
     def require(self, problem: str | None) -> None:
         """Raises `Unavailable` on every process if any of them has a problem."""
-        for reason in self.team.gather(problem):
+        for reason in self.ranks.gather(problem):
             if reason:
                 raise Unavailable(reason)
 

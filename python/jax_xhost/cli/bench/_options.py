@@ -2,7 +2,7 @@
 
 import dataclasses
 
-PING_PONG = ("sweep", "small", "model", "reshard", "pages", "leaves", "link")
+PING_PONG = ("sweep", "shuttle", "small", "model", "reshard", "pages", "leaves", "link")
 WORKLOADS = (*PING_PONG, "memory", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")

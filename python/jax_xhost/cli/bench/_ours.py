@@ -55,6 +55,31 @@ class Xhost(Method):
         return jax.tree.leaves(self._dsts)
 
 
+class Shuttle(Method):
+    """Each process has one array, which it sends and then receives into."""
+
+    def __init__(self, context: Context, case: Case) -> None:
+        super().__init__(context, case)
+        [self._theirs] = _data.elsewhere(case.shapes, _data.on_device(context.peer))
+
+    def load(self, sources: Leaves) -> None:
+        """The values start at the far end, so that each direction must work for them to return."""
+        [self._own] = _data.destinations(self.case)
+        if self.context.serves:
+            self.receive()
+        else:
+            jax_xhost.transfer(sources[0], self._theirs)
+
+    def send(self) -> None:
+        jax_xhost.transfer(self._own, self._theirs)
+
+    def receive(self) -> None:
+        self._own = jax_xhost.transfer(self._theirs, self._own).block_until_ready()
+
+    def received(self) -> Leaves:
+        return [self._own]
+
+
 class Link(Method):
     """Process 0 plays against a separate job, which sends back what it gets.
 
@@ -65,7 +90,7 @@ class Link(Method):
         super().__init__(context, case)
         if context.options.distributed or jax.default_backend() != "cpu":
             raise Unavailable("it starts a second job, so it runs only in a local run on CPU")
-        secret = context.team.gather(secrets.token_hex(16))[0]
+        secret = context.ranks.gather(secrets.token_hex(16))[0]
         with contextlib.ExitStack() as stack:
             listener = jax_xhost.listen(address_of(context.host), secret=secret)
             stack.enter_context(listener)

@@ -3,47 +3,47 @@
 import jax
 
 from jax_xhost.cli.bench import _data
+from jax_xhost.cli.bench._carriers import Carrier
 from jax_xhost.cli.bench._cases import Case
 from jax_xhost.cli.bench._data import Leaves
-from jax_xhost.cli.bench._lanes import Lane
 from jax_xhost.cli.bench._method import Context, Method
 
 
-def over(lane: type[Lane], context: Context, case: Case) -> Method:
+def over(carrier: type[Carrier], context: Context, case: Case) -> Method:
     if case.kind == "pages":
-        return _Pages(context, case, lane)
+        return _Pages(context, case, carrier)
     if case.kind == "reshard":
-        return _Reshard(context, case, lane)
-    return _Whole(context, case, lane)
+        return _Reshard(context, case, carrier)
+    return _Whole(context, case, carrier)
 
 
 class _Whole(Method):
-    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+    def __init__(self, context: Context, case: Case, carrier: type[Carrier]) -> None:
         super().__init__(context, case)
-        self._lane = lane(context, case.shapes, 0)
+        self._carrier = carrier(context, case.shapes, 0)
 
     def load(self, sources: Leaves) -> None:
-        self._sources = self._lane.wrap(sources)
+        self._sources = self._carrier.wrap(sources)
 
     def send(self) -> None:
-        self._lane.send(self._sources)
+        self._carrier.send(self._sources)
 
     def receive(self) -> None:
-        self._received = self._lane.receive()
+        self._received = self._carrier.receive()
 
     def received(self) -> Leaves:
-        return self._lane.unwrap(self._received)
+        return self._carrier.unwrap(self._received)
 
 
 class _Pages(Method):
     """Gathers the pages into a donated buffer, moves that, and scatters into the donated pool."""
 
-    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+    def __init__(self, context: Context, case: Case, carrier: type[Carrier]) -> None:
         super().__init__(context, case)
         here = _data.on_device(context.me)
         self._read, self._written = jax.device_put(case.page_indices(), here)
         shapes = [(len(self._read), case.shapes[0][1])]
-        self._lane = lane(context, shapes, 0)
+        self._carrier = carrier(context, shapes, 0)
         [self._gathered] = _data.blank(shapes, here)
         [self._pool] = _data.destinations(case)
         self._gather = jax.jit(
@@ -61,10 +61,10 @@ class _Pages(Method):
 
     def send(self) -> None:
         self._gathered = self._gather(self._source, self._read, self._gathered)
-        self._lane.send(self._lane.wrap([self._gathered]))
+        self._carrier.send(self._carrier.wrap([self._gathered]))
 
     def receive(self) -> None:
-        [pages] = self._lane.unwrap(self._lane.receive())
+        [pages] = self._carrier.unwrap(self._carrier.receive())
         self._pool = self._scatter(self._pool, self._written, pages).block_until_ready()
 
     def received(self) -> Leaves:
@@ -74,12 +74,12 @@ class _Pages(Method):
 class _Reshard(Method):
     """Moves each row shard as it is, then reshards in the receiving process, donated."""
 
-    def __init__(self, context: Context, case: Case, lane: type[Lane]) -> None:
+    def __init__(self, context: Context, case: Case, carrier: type[Carrier]) -> None:
         super().__init__(context, case)
         [self._shape] = case.shapes
         self._rows = _data.placement(case, context.me, "source")
         shard = self._rows.shard_shape(self._shape)
-        self._lanes = [lane(context, [shard], slot) for slot in range(2)]
+        self._carriers = [carrier(context, [shard], slot) for slot in range(2)]
         [self._dst] = _data.destinations(case)
         self._to_columns = jax.jit(
             lambda rows, output: rows,
@@ -91,15 +91,16 @@ class _Reshard(Method):
     def load(self, sources: Leaves) -> None:
         [source] = sources
         self._shards = [
-            lane.wrap([source.addressable_data(slot)]) for slot, lane in enumerate(self._lanes)
+            carrier.wrap([source.addressable_data(slot)])
+            for slot, carrier in enumerate(self._carriers)
         ]
 
     def send(self) -> None:
-        for lane, shard in zip(self._lanes, self._shards, strict=True):
-            lane.send(shard)
+        for carrier, shard in zip(self._carriers, self._shards, strict=True):
+            carrier.send(shard)
 
     def receive(self) -> None:
-        shards = [lane.unwrap(lane.receive())[0] for lane in self._lanes]
+        shards = [carrier.unwrap(carrier.receive())[0] for carrier in self._carriers]
         rows = jax.make_array_from_single_device_arrays(self._shape, self._rows, shards)
         self._dst = self._to_columns(rows, self._dst).block_until_ready()
 

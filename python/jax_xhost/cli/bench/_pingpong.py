@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jax_xhost
-from jax_xhost.cli.bench import _ceilings, _data, _lanes, _ours, _peers
+from jax_xhost.cli.bench import _carriers, _ceilings, _data, _ours, _peers
 from jax_xhost.cli.bench._cases import Case, Group
 from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
 from jax_xhost.cli.bench._options import CEILINGS, JAX_METHODS
@@ -20,12 +20,13 @@ from jax_xhost.cli.bench._results import Result, Row, skipped
 
 METHODS: dict[str, Callable[[Context, Case], Method]] = {
     "xhost": _ours.Xhost,
+    "shuttle": _ours.Shuttle,
     "link": _ours.Link,
-    "device_put": functools.partial(_peers.over, _lanes.DevicePut),
-    "pull": functools.partial(_peers.over, _lanes.Pull),
-    "pull_into": functools.partial(_peers.over, _lanes.PullInto),
-    "ppermute": functools.partial(_peers.over, _lanes.Ppermute),
-    "mpi4jax": functools.partial(_peers.over, _lanes.Mpi4jax),
+    "device_put": functools.partial(_peers.over, _carriers.DevicePut),
+    "pull": functools.partial(_peers.over, _carriers.Pull),
+    "pull_into": functools.partial(_peers.over, _carriers.PullInto),
+    "ppermute": functools.partial(_peers.over, _carriers.Ppermute),
+    "mpi4jax": functools.partial(_peers.over, _carriers.Mpi4jax),
     "memcpy": _ceilings.Memcpy,
     "socket": _ceilings.Socket,
     "socket_cubic": _ceilings.CubicSocket,
@@ -51,7 +52,7 @@ def count_wrong(method: Method, sources: _data.Leaves) -> int:
     play(method, 1)
     received = method.received()
     wrong = 0 if received is None else _data.wrong_elements(method.case, received, CHECKED_SEED)
-    return sum(method.context.team.gather(wrong))
+    return sum(method.context.ranks.gather(wrong))
 
 
 def measure(context: Context, group: Group) -> Result:
@@ -73,7 +74,7 @@ def measure(context: Context, group: Group) -> Result:
             methods[label] = method
             rows[label] = {"method": label, "bytes": case.nbytes, "leaves": len(case.shapes)}
             first = _first_call(method)
-            if name != "link":  # Its arrays first arrive in another job, which has no clock here.
+            if name not in ("link", "shuttle"):  # To load these takes a transfer.
                 rows[label]["first"] = first
 
         for label, times in _take_turns(context, methods).items():
@@ -85,6 +86,10 @@ def measure(context: Context, group: Group) -> Result:
         sources.cache_clear()
         for label, method in methods.items():
             rows[label]["wrong"] = count_wrong(method, sources(method.case, CHECKED_SEED))
+        if group.workload == "shuttle":
+            rows["xhost"]["reallocated"] = sum(
+                context.ranks.gather(jax_xhost.stats()["reallocated"])
+            )
         transport = _ours.transport_used(context.options.transport)
     return Result(
         workload=group.workload,
@@ -102,7 +107,7 @@ def two_devices_problem() -> str | None:
 def _first_call(method: Method) -> float:
     """Seconds until the first arrays have arrived, with any connecting and compiling."""
     context = method.context
-    context.team.barrier()
+    context.ranks.barrier()
     start = time.perf_counter()
     if context.serves:
         method.send()
@@ -113,7 +118,7 @@ def _first_call(method: Method) -> float:
         method.receive()
     else:
         method.send()
-    return max(context.team.gather(elapsed))
+    return max(context.ranks.gather(elapsed))
 
 
 def _take_turns(context: Context, methods: dict[str, Method]) -> dict[str, list[float]]:
@@ -123,14 +128,14 @@ def _take_turns(context: Context, methods: dict[str, Method]) -> dict[str, list[
     latest = {label: play(method, 1) for label, method in methods.items()}
     for _ in range(options.rounds):
         for label, method in methods.items():
-            context.team.barrier()
-            estimate = context.team.gather(statistics.median(latest[label] or [0.0]))[0]
+            context.ranks.barrier()
+            estimate = context.ranks.gather(statistics.median(latest[label] or [0.0]))[0]
             trips = math.ceil(options.seconds / options.rounds / estimate)
             untimed = int(estimate < _WARM_BELOW_SECONDS)
             latest[label] = play(method, untimed + trips)[untimed:]
             times[label] += latest[label]
-    context.team.barrier()
-    return context.team.gather(times)[0]
+    context.ranks.barrier()
+    return context.ranks.gather(times)[0]
 
 
 def ratios(workload: str, rows: list[Row]) -> dict[str, float]:

@@ -50,14 +50,14 @@ class _Stage:
         """Seconds for each step, on the slower stage."""
         [self._input], [self._output] = (_data.sources(self._case, TIMED_SEED) for _ in range(2))
         [self._spare] = _data.destinations(self._case)
-        self._context.team.barrier()
+        self._context.ranks.barrier()
         start = time.perf_counter()
         for _ in range(steps):
             step()
         _data.ready([self._input, self._output])
         elapsed = time.perf_counter() - start
         jax_xhost.synchronize()
-        return max(self._context.team.gather(elapsed)) / steps
+        return max(self._context.ranks.gather(elapsed)) / steps
 
     def size_compute(self, seconds: float) -> None:
         self.repeats = max(1, round(self.repeats * seconds / self.run(self.compute, 3)))
@@ -66,7 +66,7 @@ class _Stage:
         """After `run`. A value takes two steps to be computed on and passed along."""
         passes = np.uint32(steps // 2)
         wrong = _data.wrong_elements(self._case, [self._input - passes], TIMED_SEED)
-        return sum(self._context.team.gather(wrong))
+        return sum(self._context.ranks.gather(wrong))
 
     def compute(self) -> None:
         self._output = self._dispatch().block_until_ready()

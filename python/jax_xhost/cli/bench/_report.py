@@ -23,6 +23,7 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
     ("one pair", "pair_rate", lambda row: f"{row['pair_rate']:,.0f}/s"),
     ("all pairs", "crowd_rate", lambda row: f"{row['crowd_rate']:,.0f}/s"),
     ("step", "step", lambda row: format_time(row["step"])),
+    ("reallocated", "reallocated", lambda row: str(row["reallocated"])),
     ("wrong", "wrong", lambda row: str(row["wrong"])),
 ]
 

@@ -10,8 +10,8 @@ import jax_xhost
 from jax_xhost._base import _compat
 from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli import _machine
-from jax_xhost.cli._team import Team
-from jax_xhost.cli.bench import _cases, _crowd, _lanes, _memory, _pingpong, _pipeline
+from jax_xhost.cli._ranks import Ranks
+from jax_xhost.cli.bench import _carriers, _cases, _crowd, _memory, _pingpong, _pipeline
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._options import PING_PONG, Options
 from jax_xhost.cli.bench._results import Result
@@ -36,8 +36,8 @@ def join(options: Options) -> Context:
     jax_xhost.configure(transport=options.transport)
     host = _lifecycle.probe()["address"]
     _compat.bind_gloo(host)
-    team = _lanes.start_with_device_put(host) if "device_put" in options.methods else Team()
-    return Context(team, options, host)
+    ranks = _carriers.start_with_device_put(host) if "device_put" in options.methods else Ranks()
+    return Context(ranks, options, host)
 
 
 def results(context: Context, network: str) -> Iterator[Result]:
@@ -62,7 +62,7 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
         else:
             yield _pipeline.measure(context, network)
     jax_xhost.shutdown()
-    context.team.barrier()
+    context.ranks.barrier()
 
 
 def work(fields: dict[str, Any], network: str) -> None:

@@ -13,7 +13,7 @@ _TIMEOUT_MS = 600_000
 T = TypeVar("T")
 
 
-class Team:
+class Ranks:
     """The processes of a `jax.distributed` job. All of them make the same calls, in one order."""
 
     def __init__(self) -> None:

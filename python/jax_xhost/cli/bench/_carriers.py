@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_xhost.cli._arguments import MIB
 from jax_xhost.cli._launcher import reserved_port
-from jax_xhost.cli._team import Team
+from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import DTYPE, Shape
 from jax_xhost.cli.bench._data import Leaves
@@ -26,7 +26,7 @@ _JAX_CONNECTIONS = 4
 _JAX_CHUNK_BYTES = 4 * MIB
 
 
-def start_with_device_put(host: str) -> Team:
+def start_with_device_put(host: str) -> Ranks:
     """Starts JAX's backend, with `jax.device_put` between processes 0 and 1 turned on."""
     # JAX tells its peers the control address as written, so that port cannot be 0.
     with reserved_port(host) as port:
@@ -34,20 +34,20 @@ def start_with_device_put(host: str) -> Team:
         addresses = ",".join([address_of(host)] * _JAX_CONNECTIONS)
         jax.config.update("jax_cross_host_transport_addresses", addresses)
         jax.config.update("jax_cross_host_transfer_transfer_size", _JAX_CHUNK_BYTES)
-        team = Team()
+        ranks = Ranks()
         # Its server starts at first use and announces itself before it listens, and a refused
         # connection is never retried. So the first sender has to be well ahead of its receiver.
         first, second = _data.on_device(0), _data.on_device(1)
-        if team.rank == 0:
+        if ranks.rank == 0:
             jax.device_put(_data.blank([(1,)], first), second)
-        team.barrier()
-        if team.rank == 1:
+        ranks.barrier()
+        if ranks.rank == 1:
             _data.ready(jax.device_put(_data.elsewhere([(1,)], first), second))
-        team.barrier()
-    return team
+        ranks.barrier()
+    return ranks
 
 
-class Lane(abc.ABC):
+class Carrier(abc.ABC):
     """Moves arrays of `shapes` between the two processes' devices number `slot`."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape], slot: int) -> None:
@@ -69,7 +69,7 @@ class Lane(abc.ABC):
     def receive(self) -> Leaves: ...
 
 
-class DevicePut(Lane):
+class DevicePut(Carrier):
     """`jax.device_put` to another process's device, one call for all the leaves."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape], slot: int) -> None:
@@ -99,7 +99,7 @@ class _TransferServer:
             use_raw_buffers=True,
         )
         self.connection = self.server.connect(
-            context.team.gather(self.server.address())[context.peer]
+            context.ranks.gather(self.server.address())[context.peer]
         )
         self.offered = itertools.count()
         self.pulled = itertools.count()
@@ -108,7 +108,7 @@ class _TransferServer:
 _transfer_server = functools.cache(_TransferServer)
 
 
-class Pull(Lane):
+class Pull(Carrier):
     """`jax.experimental.transfer`, which allocates what it receives."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape], slot: int) -> None:
@@ -139,7 +139,7 @@ class PullInto(Pull):
         return self._dsts
 
 
-class Ppermute(Lane):
+class Ppermute(Carrier):
     """One jitted `ppermute` for all the leaves, into donated outputs. On CPU it runs over Gloo."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape], slot: int) -> None:
@@ -193,7 +193,7 @@ def mpi_problem() -> str | None:
     return None
 
 
-class Mpi4jax(Lane):
+class Mpi4jax(Carrier):
     """One jitted program of `mpi4jax.send` for all the leaves, and one of `recv`, donated."""
 
     def __init__(self, context: Context, shapes: Sequence[Shape], slot: int) -> None:
@@ -203,7 +203,7 @@ class Mpi4jax(Lane):
         from mpi4py import MPI
 
         world = MPI.COMM_WORLD
-        peer = context.team.gather(world.Get_rank())[context.peer]
+        peer = context.ranks.gather(world.Get_rank())[context.peer]
 
         def send(leaves: Leaves) -> None:
             for leaf in leaves:
