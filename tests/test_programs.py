@@ -1,7 +1,8 @@
 """Seeded multi-process programs, compared with a model of the contract.
 
 A program is a list of steps, each a transfer that goes well or has one thing wrong with it. Every
-process starts its steps in an order of its own, which keeps only the order within each channel.
+process starts its steps in an order of its own, which keeps only the order within each channel, and
+its threads pause at random.
 JAX_XHOST_TEST_PROGRAMS sets how many programs run on each route, and JAX_XHOST_TEST_SEED the first.
 """
 
@@ -16,13 +17,25 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import IN_JOB, MIB, SIZES, assert_equal, over, pattern, pointers
+from harness import (
+    IN_JOB,
+    MIB,
+    SIZES,
+    assert_equal,
+    over,
+    pattern,
+    pointers,
+    random_pauses,
+    uncommitted,
+)
 from jax_xhost import MismatchError, PeerError, TransferError, TransferTimeout
 
-PROGRAMS = int(os.environ.get("JAX_XHOST_TEST_PROGRAMS", "25"))
+PROGRAMS = int(os.environ.get("JAX_XHOST_TEST_PROGRAMS", "60"))
 FIRST_SEED = int(os.environ.get("JAX_XHOST_TEST_SEED", "0"))
 
 FLAWS = {None: 40, "mismatch": 1, "one refuses": 2, "both refuse": 2, "one cancels": 3}
+# Each process puts one side on a device of its own, so the culprit sees a copy and takes no turn.
+DISAGREEMENTS = {"uncommitted": 1, "own device": 1}
 OLD = 0xA5
 
 
@@ -34,24 +47,27 @@ class Step:
     tag: str | None
     size: int
     flaw: str | None
-    culprit: int  # the end that refuses or cancels
+    culprit: int  # the end that refuses, cancels, or sees a copy
 
     @property
     def channel(self):
         return self.sender, self.receiver, self.tag
 
 
-def generate(seed, processes):
+def generate(seed, processes, flaws):
     rng = random.Random(seed)
     directions = list(itertools.permutations(range(processes), 2))
     channels = [(*rng.choice(directions), rng.choice([None, "a", "b"])) for _ in range(4)]
     steps = []
-    for number in range(rng.randint(1, 12)):
+    for _ in range(rng.randint(1, 12)):
         sender, receiver, tag = rng.choice(channels)
         (size,) = rng.choices(SIZES, [3 if size < MIB - 1 else 1 for size in SIZES])
-        (flaw,) = rng.choices(list(FLAWS), list(FLAWS.values()))
+        (flaw,) = rng.choices(list(flaws), list(flaws.values()))
         culprit = rng.choice([sender, receiver])
-        steps.append(Step(number, sender, receiver, tag and f"{tag}{seed}", size, flaw, culprit))
+        step = Step(len(steps), sender, receiver, tag and f"{tag}{seed}", size, flaw, culprit)
+        steps.append(step)
+        if flaw in DISAGREEMENTS:  # The call that the stray turn would be paired with.
+            steps.append(dataclasses.replace(step, number=len(steps), flaw=None))
     return steps
 
 
@@ -79,13 +95,23 @@ class Call:
         self.values = pattern(step.size, dtype, [seed, step.number])
         self.old = np.full(step.size, OLD, np.uint8).view(dtype)
         sides = [me.spec(self.values, rank) for rank in (step.sender, step.receiver)]
-        own = sides[self.receiving] = me.array(self.old if self.receiving else self.values, me.rank)
+        sides[self.receiving] = me.array(self.old if self.receiving else self.values, me.rank)
+        if step.flaw in DISAGREEMENTS:
+            side = step.culprit == step.sender
+            held = self.old if side else self.values
+            sides[side] = (
+                uncommitted(held) if step.flaw == "uncommitted" else me.array(held, me.rank)
+            )
+        own = sides[self.receiving]
         self.own, self.pointers = own, pointers(own)
         guilty = me.rank == step.culprit
         if step.flaw == "both refuse" or (step.flaw == "one refuses" and guilty):
             own.delete()
         try:
-            self.transfer = me.start(*sides, tag=step.tag)
+            if step.flaw == "own device":  # Only its place in the program gives this one away.
+                self.transfer = jax_xhost.start_transfer(*sides, tag=step.tag)
+            else:
+                self.transfer = me.start(*sides, tag=step.tag)
         except ValueError:
             self.outcome = "refused"
         except TransferError as error:
@@ -103,7 +129,7 @@ class Call:
 
     def failed(self, error):
         self.outcome, self.message = type(error), str(error)
-        if self.receiving and self.step.flaw in (None, "mismatch", "one cancels"):
+        if self.receiving and self.step.flaw not in ("one refuses", "both refuse"):
             assert pointers(error.dsts) == self.pointers
             if self.me.route.transport != "nccl":
                 assert_equal(error.dsts, self.old)
@@ -130,6 +156,10 @@ def judge(steps, outcomes, nccl):
     for step in steps:
         ends = step.culprit, step.sender + step.receiver - step.culprit
         seen = culprit, other = tuple(outcomes[rank][step.number] for rank in ends)
+        if step.flaw in DISAGREEMENTS:
+            assert culprit == "ok" and other in errors, f"{step} gave {seen}"
+            failed.add(step.channel)
+            continue
         refusals = {"both refuse": (True, True), "one refuses": (True, False)}
         refusing = refusals.get(step.flaw, (False, False))
         # On a failed channel a call fails, unless its own end refuses or cancels it first.
@@ -156,13 +186,19 @@ def judge(steps, outcomes, nccl):
 
 
 def run_programs(me, seeds):
+    with random_pauses():
+        me.start_afresh()
+        return sum(tallies(me, seeds), collections.Counter())
+
+
+def tallies(me, seeds):
     nccl, fresh = me.route.transport == "nccl", True
-    tally = collections.Counter()
+    flaws = FLAWS if me.route.link else FLAWS | DISAGREEMENTS
     for seed in seeds:
         if fresh and nccl:
             for ranks in itertools.combinations(range(me.size), 2):
                 me.greet(*ranks)
-        steps, rng = generate(seed, me.size), random.Random(f"{seed} {me.rank}")
+        steps, rng = generate(seed, me.size, flaws), random.Random(f"{seed} {me.rank}")
         try:
             calls = []
             for step in own_order(steps, me.rank, rng):
@@ -178,11 +214,10 @@ def run_programs(me, seeds):
             for call in calls:
                 error.add_note(f"{call.step.number}: {call.outcome} {getattr(call, 'message', '')}")
             raise
-        tally.update(getattr(call.outcome, "__name__", call.outcome) for call in calls)
+        yield collections.Counter(getattr(c.outcome, "__name__", c.outcome) for c in calls)
         fresh = any(tag is None or nccl for _, _, tag in failed)
         if fresh:
             me.start_afresh()
-    return tally
 
 
 @over(*IN_JOB, "tcp-striped", "link")
@@ -191,8 +226,8 @@ def test_random_programs_follow_the_model(route, shared_group):
     group = shared_group(route, 2 if route.link or route.stripes else 3)
     tally = sum(group.run(run_programs, seeds, deadline=120 + 2 * PROGRAMS), collections.Counter())
     print(dict(tally))
-    if PROGRAMS >= 25:
-        assert {"ok", "refused", "PeerError"} <= set(tally)
+    if PROGRAMS >= 60:
+        assert {"ok", "refused", "PeerError", "MismatchError"} <= set(tally)
 
 
 @pytest.mark.parametrize(
@@ -203,6 +238,8 @@ def test_random_programs_follow_the_model(route, shared_group):
         (["one refuses", None], ["refused", "ok"], [PeerError, "ok"]),
         (["both refuse", None], ["refused", PeerError], ["refused", PeerError]),
         (["one cancels"], ["cancelled"], ["ok"]),
+        (["uncommitted", None], ["ok", "ok"], ["ok", PeerError]),
+        (["own device", None], ["ok", "ok"], [MismatchError, MismatchError]),
     ],
 )
 def test_the_model_rejects_what_the_contract_forbids(flaws, sender_saw, receiver_saw):

@@ -26,7 +26,7 @@ from harness import (
     slow_copy,
 )
 from jax_xhost import _native
-from jax_xhost._runtime import _repeats
+from jax_xhost._runtime import _repeats, _session
 
 pytestmark = over("shm")
 
@@ -196,7 +196,7 @@ def test_a_source_is_lent_until_its_send_has_ended(pair):
 
         src = me.array(values, 0)
         before, _kept = pointers(src), start(src, me.zeros_like(values, 1))
-        eventually(lambda: _kept._sources is None)
+        eventually(lambda: not _session.sessions[0].pending)
         if me.rank == 0:
             assert pointers(increment(src)) == before
 

@@ -22,9 +22,9 @@ from harness import (
     pattern,
     pointers,
 )
-from jax_xhost._base import _abi
-from jax_xhost._memory import _buffers
-from jax_xhost._runtime import _session
+from jax_xhost import _native
+from jax_xhost._memory._backends import BACKENDS
+from jax_xhost._runtime import _lifecycle, _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
 
@@ -52,9 +52,9 @@ class SlowLoan:
 
 def stall_failures(me):
     """Stalls the thread that records the session's first failure."""
-    session = me.link._session if me.link else _session.running
-    stall, note_failure = Stall(), session.note_failure
-    session.note_failure = lambda *args: (stall(), note_failure(*args))
+    session = me.link._session if me.link else _lifecycle.job()
+    stall, record = Stall(), session.record
+    session.record = lambda *args: (stall(), record(*args))[1]
     return stall
 
 
@@ -64,17 +64,14 @@ def test_a_source_is_free_once_its_send_is_seen_to_have_ended(pair, ending):
     def _(me):
         me.greet()
         values = pattern(MIB // 4)
-        for step in range(2):  # On CPU, the second is a routine.
+        for step in range(2):  # On CPU, the second is a repeat.
             src, dst = me.array(values, 0), me.zeros_like(values, 1)
             if me.rank == 1:
                 me.hear(f"sent {step}")
                 me.transfer(src, dst)
                 continue
             before, transfer, stall = pointers(src), me.start(src, dst), Stall()
-            if isinstance(transfer._sources, list):  # Containers release their last member first.
-                transfer._sources.append(SlowLoan(stall))
-            else:
-                transfer._sources.holds = (transfer._sources.holds, SlowLoan(stall))
+            transfer._loans.add(SlowLoan(stall), ())
             me.tell(f"sent {step}")
             assert stall.begun.wait(30)
             assert getattr(transfer, ending, jax_xhost.synchronize)() is not False
@@ -92,7 +89,7 @@ def test_a_source_is_free_whoever_still_refers_to_its_loans(pair):
             me.transfer(src, dst)
             return
         before, transfer = pointers(src), me.start(src, dst)
-        _as_a_traceback_would = transfer._sources
+        _as_a_traceback_would = transfer._loans
         me.tell("sent")
         transfer.wait()
         assert pointers(increment(src)) == before
@@ -125,13 +122,18 @@ def test_an_error_is_raised_once_however_slowly_it_is_recorded(pair, asking):
         me.barrier()
 
 
-@over("link")
+@over("shm", "link")
 def test_an_error_is_raised_once_however_slowly_it_reaches_later_calls(pair):
     @pair.run
     def _(me):
-        pairing, stall = me.link._pairing, Stall()
-        settle = pairing._settle
-        pairing._settle = lambda *args: (settle(*args), stall())
+        session, stall = me.link._session if me.link else _lifecycle.job(), Stall()
+
+        class SlowToForget(dict):
+            def pop(self, *args):
+                super().pop(*args)
+                stall()
+
+        session.pending = SlowToForget()
         if first := fail_two_receives(me):
             assert stall.begun.wait(30)
             with pytest.raises(jax_xhost.PeerError):
@@ -151,8 +153,7 @@ def test_a_log_handler_may_wait_for_a_thread_that_asks_about_transfers(pair):
 
             def ask():
                 jax_xhost.stats()
-                if me.link:
-                    me.link._session.take_notices()  # As every call on a link does.
+                _session.reap_all()  # As every call does.
                 return ended.done()
 
             def emit(record):
@@ -178,7 +179,7 @@ def test_a_log_handler_may_wait_for_a_thread_that_asks_about_transfers(pair):
 
 
 @over("shm")
-def test_a_signal_handler_may_shut_down_in_the_middle_of_settling(pair):
+def test_a_signal_handler_may_shut_down_while_a_transfer_is_being_released(pair):
     @pair.run
     def _(me):
         me.greet()
@@ -187,12 +188,12 @@ def test_a_signal_handler_may_shut_down_in_the_middle_of_settling(pair):
             me.move(pattern(8)).wait()
             jax_xhost.shutdown()
             return
-        session = _session.running
+        session = _lifecycle.job()
         me.move(pattern(8))
-        with session.settling:
+        with session.ending:
             me.tell("sent")
             frames = sys._current_frames
-            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "_refresh")
+            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "_release")
             jax_xhost.shutdown()
         session._thread.join()
 
@@ -207,16 +208,19 @@ def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
         if me.rank == 1:
             link, values = me.link, pattern(8)
 
-            def overtake():
-                link._session.flushing = True
-                link._session.native.flush(30) if stage == "flushing" else link.close()
+            def overtaken(claim):
+                def overtake():
+                    link._session.native.flush(30) if stage == "flushing" else link.close()
 
-            consume = link._consume
-            link._consume = lambda *args: (consume(*args), overtake())[0]
-            transfer = link.receive(me.array(values, 1))
-            link.close()
-            with pytest.raises(jax_xhost.TransferError, match="closed") as caught:
-                transfer.result()
+                return lambda *args: (claim(*args), overtake())[0]
+
+            with (
+                pytest.MonkeyPatch.context() as patch,
+                pytest.raises(jax_xhost.TransferError, match="closed") as caught,
+            ):
+                for name, backend in list(BACKENDS.items()):
+                    patch.setitem(BACKENDS, name, backend._replace(claim=overtaken(backend.claim)))
+                link.receive(me.array(values, 1)).result()
             assert_equal(caught.value.dsts, values)
         me.barrier()
 
@@ -228,8 +232,13 @@ def test_two_threads_may_close_a_link_at_once(pair):
         me.greet()
         me.barrier()
         before, both = jax_xhost.stats()["transfers"], threading.Barrier(2)
-        flush = me.link._pairing.flush
-        me.link._pairing.flush = lambda: (flush(), both.wait(30))
+        native = me.link._session.native
+
+        def flush(seconds):
+            both.wait(30)
+            return native.flush(30)
+
+        me.link._session.native = mock.Mock(wraps=native, flush=flush)
         for thread in [in_background(me.link.close) for _ in range(2)]:
             thread.result()
         assert jax_xhost.stats()["transfers"] == before
@@ -256,7 +265,7 @@ def test_a_source_that_is_lent_cannot_be_consumed(pair):
         me.tell("paused")
         transfer = me.start(src, dst)
         if me.link:
-            assert transfer._event.settled.wait(30)
+            eventually(lambda: transfer._event.bound)
         with pytest.raises(ValueError, match="still being sent"):
             jax_xhost.recycle(src)
         sim.resume()
@@ -264,28 +273,11 @@ def test_a_source_that_is_lent_cannot_be_consumed(pair):
         jax_xhost.recycle(src)
 
 
-def test_loans_may_begin_and_end_while_another_thread_checks_them():
-    kept = [_buffers.Sources([2 * i], None, ()) for i in range(1, 9)]
-    for sources in kept:
-        sources.lend_on_gpu()
-
-    def meddle(frame, event, argument):
-        kept.append(_buffers.Sources([2], None, ()))
-        kept[-1].lend_on_gpu()
-        assert len(kept) < 10_000
-
-    sys.setprofile(meddle)
-    try:
-        _buffers.check_not_lent(None, [], [1001])
-    finally:
-        sys.setprofile(None)
-        for sources in kept:
-            sources.clear()
-    assert len(kept) > 8
-
-
-def test_reports_are_reaped_though_the_core_keeps_announcing_them():
-    session = mock.Mock(_taking=threading.Lock())
-    session._take_notice.side_effect = [_abi.NOTE, _abi.REPORTS, AssertionError("it spins")]
-    _session.Session.take_notices(session)
-    session.reap.assert_called_once()
+def test_memory_counts_as_lent_until_its_hold_is_gone():
+    seen = []
+    loans = _native.Loans(7)
+    loans.add(SlowLoan(lambda: seen.append(_native.Loans.lenders([1001]))), [1001])
+    others = [_native.Loans(n) for n in range(8)]
+    del others[::2]
+    loans.clear()
+    assert seen == [[7]] and _native.Loans.lenders([1001]) == []

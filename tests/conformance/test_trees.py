@@ -162,6 +162,7 @@ def test_a_bystander_may_make_the_call_or_skip_it(trio):
                 assert_equal(result, values)
         if me.rank == 2:
             assert jax_xhost.stats()["transports"] == {}
+        me.barrier()
         # The calls that it sat out have not shifted its own channels.
         result = me.move(values, 0, 2).result()
         if me.rank == 2:

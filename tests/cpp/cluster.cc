@@ -45,7 +45,7 @@ void SleepMicroseconds(int64_t count) {
 
 Outcome Outcome::Of(JaxXhost_Error* error) {
   if (!error) return {};
-  Outcome outcome{error->code, error->peer, error->cause, error->message};
+  Outcome outcome{error->code, error->peer, error->cause, error->message, error->cancelled};
   Api().Error_Destroy(error);
   return outcome;
 }
@@ -69,6 +69,17 @@ std::pair<uint64_t, uint64_t> Event::Progress() const {
   std::pair<uint64_t, uint64_t> bytes;
   Api().Event_Progress(get(), &bytes.first, &bytes.second);
   return bytes;
+}
+
+Outcome Event::Bind(JaxXhost_Spec spec) const {
+  JaxXhost_Transfer_Args args{.struct_size = sizeof args, .specs = &spec, .num_specs = 1};
+  return Outcome::Of(Api().Event_Bind(get(), &args));
+}
+
+std::string Event::PeerSide() const {
+  std::string side;
+  Api().Event_PeerSide(get(), Assign, &side);
+  return side;
 }
 
 JaxXhost_Memory Whole(const Bytes& bytes, JaxXhost_Mode mode) {
@@ -133,7 +144,7 @@ Session::~Session() {
 
 Event Session::Start(const std::vector<JaxXhost_Spec>& specs, const CallOptions& options) {
   std::vector<JaxXhost_Event*> events(options.event_of_spec ? specs.size() : 0);
-  JaxXhost_Transfer_Args args{.struct_size = sizeof args,
+  JaxXhost_Transfer_Args args{.struct_size = options.struct_size,
                               .session = session_,
                               .specs = specs.data(),
                               .num_specs = specs.size(),
@@ -150,7 +161,10 @@ Event Session::Start(const std::vector<JaxXhost_Spec>& specs, const CallOptions&
                               .num_dst_ties = options.dst_ties.size(),
                               .refusal = options.refusal,
                               .connect_only = options.connect_only,
-                              .user_id = options.user_id};
+                              .user_id = options.user_id,
+                              .bind_later = options.bind_later,
+                              .side = View(options.side),
+                              .origin = options.origin};
   if (JaxXhost_Error* error = Api().CrossHostTransferBuffers(&args)) {
     return Event(Outcome::Of(error));
   }

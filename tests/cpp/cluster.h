@@ -36,6 +36,7 @@ struct Outcome {
   int peer = -1;
   uint64_t cause = 0;
   std::string message;
+  bool cancelled = false;
 };
 testing::AssertionResult Ok(const Outcome& outcome);
 testing::AssertionResult Failed(const Outcome& outcome, int code, const std::string& text = "");
@@ -51,6 +52,8 @@ class Event {
   bool Pending() const { return Wait(JaxXhost_Ended, 0).code == Outcome::kPending; }
   bool Cancel() const { return Api().Event_Cancel(get()); }
   std::pair<uint64_t, uint64_t> Progress() const;
+  Outcome Bind(JaxXhost_Spec spec) const;
+  std::string PeerSide() const;
   JaxXhost_Event* get() const { return event_.get(); }
 
  private:
@@ -69,6 +72,10 @@ struct CallOptions {
   bool connect_only = false;
   uint64_t user_id = 0;
   std::vector<Event>* event_of_spec = nullptr;
+  bool bind_later = false;
+  std::string side;
+  JaxXhost_Origin origin{};
+  size_t struct_size = sizeof(JaxXhost_Transfer_Args);
 };
 
 JaxXhost_Memory Whole(const Bytes& bytes, JaxXhost_Mode mode = JaxXhost_Copy);

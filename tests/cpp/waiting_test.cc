@@ -53,20 +53,42 @@ TEST_F(Yields, RepeatedLossesStopItForLongerAndLongerUntilTheCoreIsFree) {
 
 ON_EVERY_NETWORK(Leases);
 
+// A pause as long as the lease would let the transfer through even if every call renewed that. So
+// it takes a round without one to pass.
 TEST_P(Leases, ARunOfCallsThatOnlyPostReceivesHoldsUpNoOtherTransfer) {
+  constexpr Duration kLongestLease = 5ms;  // Which many pieces earn.
   RoundTrip(0, 1);
   Bytes sent = Noise(KiB, 1), got(KiB, 0), unused(1, 0);
-  // Many pieces make the longest lease. A stall lets even that lapse, which hides the fault.
   std::vector<JaxXhost_Spec> specs(300, Spec(2, 1, {}, Whole(unused)));
-  Event receive = b.Receive(0, got);
-  b.Start(specs);
-  Event send = a.Send(1, sent);
-  int posted = 0;
-  for (; posted < 2000 && send.Pending(); ++posted) b.Start(specs);
-  EXPECT_LT(posted, 2000);
-  EXPECT_TRUE(Ok(receive.Wait()));
+  bool got_through = false;
+  for (Time limit = Clock::now() + 20s; !got_through && Clock::now() < limit;) {
+    Event receive = b.Receive(0, got);
+    Time previous = Clock::now();
+    std::vector<Event> posted{b.Start(specs)};
+    Event send = a.Send(1, sent);
+    while (posted.size() < 200) {
+      bool ended = !send.Pending();
+      Time start = Clock::now();
+      posted.push_back(b.Start(specs));
+      if (Clock::now() - std::exchange(previous, start) >= kLongestLease) break;
+      if ((got_through = ended)) break;
+    }
+    ASSERT_TRUE(Ok(receive.Wait()));
+    ASSERT_TRUE(Ok(send.Wait()));
+  }
+  EXPECT_TRUE(got_through);
   EXPECT_TRUE(Same(got, sent));
   b.Close();
+}
+
+TEST_P(Leases, ABoundedWaitEndsWhileAnotherTransferNeverPauses) {
+  Bytes source = Noise(16 * MiB, 1), target(16 * MiB, 0), unused(1, 0);
+  Event copy = a.Start(std::vector(20'000, Spec(0, 0, Whole(source), Whole(target))));
+  EXPECT_EQ(a.Receive(1, unused).Wait(JaxXhost_Ended, 0.02).code, Outcome::kPending);
+  auto [moved, total] = copy.Progress();
+  EXPECT_GT(moved, 0u);
+  EXPECT_LT(moved, total);
+  a.Close();
 }
 
 class Socket : public testing::Test {

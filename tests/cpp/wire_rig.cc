@@ -131,6 +131,8 @@ uint64_t WireRig::Post(Direction direction, const std::string& tag, Shape shape,
   call->user_id = posted_.size();
   call->cuda = shape == Shape::kCuda;
   call->unmet = manner == Manner::kNotReady;
+  call->bound = manner != Manner::kUnbound;
+  if (!call->bound) call->side = std::make_shared<const std::string>("side");
   if (refused) call->refusal = "refused";
   if (shape == Shape::kTied) call->src_ties = {{1, 0}}, call->dst_ties = {{1, 0}};
 
@@ -160,7 +162,11 @@ void WireRig::TimeOut(uint64_t ticket) {
 
 void WireRig::MakeReady(uint64_t ticket) {
   Message* message = ledger_.Find(ticket);
-  if (!message || !std::exchange(message->call->unmet, 0) || !message->live()) return;
+  if (!message || message->call->ready()) return;
+  message->call->unmet = 0;
+  message->call->bound = true;
+  message->call->side = nullptr;
+  if (!message->live()) return;
   peer_.Examine(*message);
   Pump();
 }

@@ -22,7 +22,7 @@ enum class Shape : uint8_t {
   kCount,
 };
 
-enum class Manner : uint8_t { kReady, kRefused, kNotReady, kHeld, kCount };
+enum class Manner : uint8_t { kReady, kRefused, kNotReady, kHeld, kUnbound, kCount };
 
 struct Frame {
   FrameKind kind;

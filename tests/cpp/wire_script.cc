@@ -18,7 +18,7 @@ enum Step : uint8_t {
   kThrottle,        // Slice, room.
   kBytes,           // The text, as it stands.
   kFrame,           // Kind, id, value; the text is the body.
-  kValidOffer,      // Tag and kind, id, shape. The fuzzer could hardly guess the digests.
+  kValidOffer,      // Tag and kind, id, shape and value. The fuzzer could hardly guess the digests.
   kLargeData,       // Id, size.
   kCard,
   kHello,
@@ -72,8 +72,11 @@ void Take(WireRig& rig, Step step, uint8_t a, uint8_t b, uint8_t c, std::string_
       return rig.Feed(text);
     case kFrame:
       return rig.Feed({static_cast<FrameKind>(a), b, c == 255 ? 20000u : c, std::string(text)});
-    case kValidOffer:
-      return rig.Feed(OfferFrame(b, Tag(a), Pick<Shape>(c), static_cast<Offer::Kind>(a / 3 % 4)));
+    case kValidOffer: {
+      Frame frame = OfferFrame(b, Tag(a), Pick<Shape>(c), static_cast<Offer::Kind>(a / 3 % 5));
+      frame.value = c / 128;
+      return rig.Feed(frame);
+    }
     case kLargeData:
       return rig.Feed({FrameKind::kData, a, 0, std::string(b % 4 * 10000 + c, 'L')});
     case kCard:
@@ -153,6 +156,12 @@ std::vector<Seed> Seeds() {
                        frame(kDisagree, 2, 0,
                              BodyWriter().Put(TermsOf(Shape::kLarge)).Text("options\nleaf").Take()),
                    0});
+  seeds.push_back({Do(kPostSend, 1, Shape::kPlain, Manner::kUnbound) +
+                       offer(1, 7, Shape::kPlain, Offer::kOpen) + Do(kMakeReady, 1, 0, 0) +
+                       Do(kValidOffer, 1, 7, 128 + int(Shape::kPlain)) + frame(kDone, 7) +
+                       Do(kPostReceive, 1, Shape::kEmpty, Manner::kUnbound) +
+                       frame(kDescribe, 2, 0, "side") + Do(kMakeReady, 2, 0, 0) + start(2),
+                   2});
   for (int tag : {0, 1}) {
     seeds.push_back({Do(kPostSend, tag, Shape::kCuda, 0) + offer(tag, 7, Shape::kCuda) + finish(1) +
                          frame(kDone, 7) + Do(kPostReceive, tag, Shape::kCuda, 0) + start(2) +

@@ -4,17 +4,18 @@ import contextlib
 import itertools
 import json
 import sys
+from unittest import mock
 
 import pytest
 
 import jax_xhost
 from harness import assert_equal, eventually, over, pattern
 from jax_xhost._base import _abi
-from jax_xhost._link import _link, _pairing
-from jax_xhost._runtime import _calls, _session, _transfer
+from jax_xhost._link import _link
+from jax_xhost._runtime import _job, _lifecycle, _session, _start, _transfer, _turn
 
 FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
-FILES = {module.__file__ for module in (_calls, _link, _pairing, _session, _transfer)}
+FILES = {module.__file__ for module in (_job, _link, _session, _start, _transfer, _turn)}
 
 
 def interrupt(nth, function, *args, **options):
@@ -46,17 +47,17 @@ def core_is_receiving(session, tag):
 
 
 def is_kept(session, tag):
-    return any(transfer._tag == tag for transfer in list(session.pending.values()))
+    return any(transfer._tag == tag.encode() for transfer in list(session.pending.values()))
 
 
 @over("shm")
-@pytest.mark.parametrize("prepare", [lambda dst: dst, jax_xhost.recycle], ids=["routine", "slot"])
+@pytest.mark.parametrize("prepare", [lambda dst: dst, jax_xhost.recycle], ids=["repeat", "slot"])
 def test_memory_that_the_core_has_taken_is_kept(pair, prepare):
     @pair.run
     def _(me):
         me.move(FIRST).wait()
         if me.rank == 1:
-            session, taken = _session.running, 0
+            session, taken = _lifecycle.job(), 0
             for nth in itertools.count():
                 tag, dst = str(nth), prepare(me.zeros_like(FIRST, 1))
                 landed = interrupt(nth, me.start, me.array(FIRST, 0), dst, tag=tag)
@@ -75,26 +76,30 @@ def test_no_report_is_lost(pair):
     @pair.run
     def _(me):
         me.greet()
-        session = _session.running
-        for nth in range(12):
+        session = _lifecycle.job()
+        reap = session.reap
+        for nth in range(24):
             if me.rank == 1:
                 me.barrier()
                 me.move(FIRST).wait()
                 continue
-            with session._taking:  # So that the background thread leaves the report alone.
+            # So that the background thread leaves the report alone.
+            with mock.patch.object(session, "reap"):
                 transfer = me.move(FIRST)
                 me.barrier()
-                assert transfer._event.wait(_abi.RELEASED, 30) is True
-                interrupt(nth, session.reap)
-                eventually(lambda: session.reap() or not session.pending)
+                eventually(lambda t=transfer: t._event.wait(_abi.RELEASED, 30) is True)
+                interrupt(nth, reap)
+                eventually(lambda: reap() or not session.pending)
 
 
 @over("link")
-def test_a_link_pairs_the_next_call_rightly_or_says_that_it_cannot(pair):
+@pytest.mark.parametrize("sender_first", [False, True])
+def test_a_link_pairs_the_next_call_rightly_or_says_that_it_cannot(pair, sender_first):
     def send(me, nth):
-        transfers = [me.move(values, tag=str(nth)) for values in (FIRST, SECOND)]
-        with me.link._pairing._lock:  # So that a receive which reaches the core stays there.
+        if not sender_first:
             me.barrier()
+        transfers = [me.move(values, tag=str(nth)) for values in (FIRST, SECOND)]
+        if sender_first:
             me.barrier()
         outcome = me.gather()[1]
         for transfer in transfers:
@@ -104,18 +109,19 @@ def test_a_link_pairs_the_next_call_rightly_or_says_that_it_cannot(pair):
         return outcome
 
     def receive(me, nth):
-        session, pairing, tag = me.link._session, me.link._pairing, str(nth)
-        me.barrier()
-        eventually(lambda: pairing.is_awaited(False, tag))
-        landed = interrupt(nth, me.link.receive, me.zeros_like(FIRST, 1), tag=tag)
-        kept = is_kept(session, tag)
-        assert kept or not core_is_receiving(session, tag), nth
-        me.barrier()
+        session, tag, dst = me.link._session, str(nth), me.zeros_like(FIRST, 1)
+        if sender_first:
+            me.barrier()
+        landed = interrupt(nth, me.link.receive, dst, tag=tag)
+        if not sender_first:
+            assert is_kept(session, tag) or not core_is_receiving(session, tag), nth
+            me.barrier()
         try:
-            assert_equal(me.move(FIRST, tag=tag).result(), SECOND if kept else FIRST)
-            outcome = "second" if kept else "first"
+            result = me.move(FIRST, tag=tag).result()
+            assert_equal(result, SECOND if dst.is_deleted() else FIRST)
+            outcome = "second" if dst.is_deleted() else "first"
         except jax_xhost.TransferError as error:
-            assert "interrupted" in str(error) or "KeyboardInterrupt" in str(error), error
+            assert "KeyboardInterrupt" in str(error), error
             outcome = "failed"
         with contextlib.suppress(jax_xhost.TransferError):
             jax_xhost.synchronize()
@@ -129,6 +135,4 @@ def test_a_link_pairs_the_next_call_rightly_or_says_that_it_cannot(pair):
             if outcome is None:
                 break
             outcomes.add(outcome)
-            if outcome == "failed":
-                me.start_afresh()
         assert outcomes == {"first", "second", "failed"}

@@ -18,8 +18,9 @@ test with every process's traceback and output.
 Routes (`harness.routes`)
     Such a test runs once for each route: `shm`, `tcp`, `nccl` (on the simulated driver), and
     `link`, where the ranks form two separate jobs and `me.transfer` becomes `Link.send` on one side
-    and `Link.receive` on the other. `@over(...)` chooses other routes, and `pytest
-    --transport=NAME` selects one; `cuda`, on real GPUs, runs only when asked for.
+    and `Link.receive` on the other. Over `tcp`, even a first call takes the path of a repeated one.
+    `@over(...)` chooses other routes, and `pytest --transport=NAME` selects one; `cuda`, on real
+    GPUs, runs only when asked for.
 
 After each body
     The harness checks that no error is left unreported, that the route's transport and no other
@@ -37,8 +38,9 @@ Processes of a test's own
 library under test.
 """
 
-from harness.arrays import SIZES, assert_equal, holds, pattern, pointers
+from harness.arrays import SIZES, assert_equal, holds, pattern, pointers, uncommitted
 from harness.group import Group
+from harness.jitter import random_pauses
 from harness.member import Member
 from harness.probes import (
     KIB,
@@ -79,7 +81,9 @@ __all__ = [
     "own_threads",
     "pattern",
     "pointers",
+    "random_pauses",
     "resources",
     "slow_copy",
     "stopwatch",
+    "uncommitted",
 ]

@@ -56,6 +56,11 @@ def place(values, sharding):
     return jax.block_until_ready(array)
 
 
+def uncommitted(values):
+    """An array that JAX has put on this process's default device, as `jnp.zeros` would be."""
+    return jax.block_until_ready(jax.device_put(_unshareable(values)))
+
+
 def holds(array):
     """Whether this process holds a shard of `array`."""
     return isinstance(array, jax.Array) and bool(array.sharding.addressable_devices)

@@ -16,6 +16,7 @@ class Route:
     simulated: bool = False
     gpu: bool = False
     stripes: int | None = None
+    primed: bool = False  # a call that could be a repeat is one, even the first time
     like: tuple[str, ...] = ()  # a test written for all of these routes can run on this one too
 
     @property
@@ -41,7 +42,8 @@ ROUTES = {
     route.name: route
     for route in [
         Route("shm", "shm"),
-        Route("tcp", "tcp"),
+        # Repeats differ only above the engine and `tcp` only below it, so one route tries both.
+        Route("tcp", "tcp", primed=True),
         Route("tcp-striped", "tcp", stripes=3, like=("tcp",)),
         Route("nccl", "nccl", simulated=True),
         Route("link", "shm", link=True),

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import nullcontext
 from multiprocessing.connection import Connection
 
 import cloudpickle
@@ -15,7 +16,7 @@ import jax
 import pytest
 
 import jax_xhost
-from harness import jitter
+from harness import jitter, priming
 from harness.member import Member
 
 # Far above any honest wait on a loaded machine, and below the deadline of a body, so that a hang
@@ -27,6 +28,7 @@ _PR_SET_PDEATHSIG = 1
 
 def begin(me, route):
     me.route = route
+    priming.prime(route.primed)
     jax_xhost.configure(transport=route.setting, timeout=TIMEOUT)
     if route.link and len(me.jobs) == 2:
         me.open_link()
@@ -79,10 +81,12 @@ def main():
         import sim
 
         sim.install()
-    if os.environ.get("XHOST_TEST_JITTER"):
-        jitter.install()
     me = Member(setup["rank"], setup["jobs"], setup["host"], connection)
+    with jitter.random_pauses() if os.environ.get("XHOST_TEST_JITTER") else nullcontext():
+        _serve(me, connection)
 
+
+def _serve(me, connection):
     last = False
     while not last:
         paths, file, task, last = connection.recv()

@@ -98,6 +98,32 @@ def test_accept_and_connect_time_out(pair):
         assert 0.3 <= elapsed() < 10
 
 
+@pytest.mark.parametrize("timeout", [0, 0.01])
+@pytest.mark.parametrize("late", [0, 1])
+def test_accept_can_be_polled_by_processes_that_are_far_apart(trio, late, timeout):
+    @trio.run
+    def _(me):
+        if me.job == 1:
+            with jax_xhost.connect(me.hear("address"), secret=SECRET) as link:
+                assert_equal(link.receive(me.zeros_like(VALUES, 2)).result(), VALUES)
+            polls = None
+        else:
+            with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:
+                link, polls = None, 0
+                while link is None:
+                    polls += 1
+                    assert polls < 200
+                    time.sleep(0.05 * (me.rank == late))
+                    with contextlib.suppress(TransferTimeout):
+                        link = listener.accept(timeout=timeout)
+                    if polls == 2:
+                        me.tell("address", listener.address)
+            with link:
+                link.send(me.array(VALUES, 0)).wait()
+        polls = me.gather(polls)
+        assert polls[0] == polls[1] > 2
+
+
 def test_wrong_arguments(pair):
     nobody = free_address()
 
