@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <memory_resource>
 #include <string>
 #include <unordered_map>
 
@@ -74,8 +75,11 @@ class ChannelTable {
   }
 
   Map channels_;
-  std::deque<std::string> recent_;            // The tags of the `listed` channels, oldest first.
-  std::unordered_map<size_t, uint64_t> old_;  // The cause, and whether the cancellation was ours.
+  std::deque<std::string> recent_;  // The tags of the `listed` channels, oldest first.
+  // From malloc, these lasting entries would land between short-lived blocks and pin their pages.
+  std::pmr::unsynchronized_pool_resource pool_;
+  // The cause, and whether the cancellation was ours.
+  std::pmr::unordered_map<size_t, uint64_t> old_{&pool_};
   int peer_ = -1;
 };
 

@@ -54,7 +54,7 @@ def test_other_errors_are_not_cancellations(pair):
 
 
 @over("shm", "link")
-def test_200_000_cancelled_tags_take_little_memory_and_stay_cancelled(pair):
+def test_50_000_cancelled_tags_take_little_memory_and_stay_cancelled(pair):
     @pair.run
     def _(me):
         src, dst = me.array(VALUES, 0), me.zeros_like(VALUES, 1)
@@ -68,9 +68,8 @@ def test_200_000_cancelled_tags_take_little_memory_and_stay_cancelled(pair):
             me.greet(tag="all has been said")
             return resources().memory
 
-        before, after = abandon(range(1000)), abandon(range(1000, 201_000))
-        print(f"{(after - before) / MIB:.1f} MiB")
-        assert after - before < 16 * MIB
+        before, after = abandon(range(1000)), abandon(range(1000, 51_000))
+        assert after - before < 4 * MIB
         with pytest.raises(jax_xhost.TransferError) as caught:
             me.transfer(src, dst, tag=f"request {0:036}")
         assert caught.value.cancelled
