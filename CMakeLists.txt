@@ -20,7 +20,7 @@ endif()
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS plugin/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/plugin/bindings/")
 add_library(xhost_core OBJECT ${core_sources})
-if(SKBUILD)  # Two large units build several times faster than forty small ones.
+if(SKBUILD OR XHOST_TESTS)  # Two large units build several times faster than forty small ones.
   set_target_properties(xhost_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 24)
 endif()
 target_include_directories(xhost_core PUBLIC plugin plugin/include)

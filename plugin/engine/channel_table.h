@@ -20,7 +20,7 @@ template <class Channel>
 class ChannelTable {
  public:
   using Map = std::unordered_map<std::string, Channel>;
-  using iterator = Map::iterator;
+  using iterator = typename Map::iterator;
 
   auto begin() { return channels_.begin(); }
   auto end() { return channels_.end(); }

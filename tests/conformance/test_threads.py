@@ -23,7 +23,7 @@ from harness import (
     pointers,
 )
 from jax_xhost import _native
-from jax_xhost._memory._backends import BACKENDS
+from jax_xhost._memory import _backends
 from jax_xhost._runtime import _lifecycle, _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
@@ -218,8 +218,9 @@ def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(jax_xhost.TransferError, match="closed") as caught,
             ):
-                for name, backend in list(BACKENDS.items()):
-                    patch.setitem(BACKENDS, name, backend._replace(claim=overtaken(backend.claim)))
+                backends = _backends.BACKENDS
+                for name, backend in list(backends.items()):
+                    patch.setitem(backends, name, backend._replace(claim=overtaken(backend.claim)))
                 link.receive(me.array(values, 1)).result()
             assert_equal(caught.value.dsts, values)
         me.barrier()
