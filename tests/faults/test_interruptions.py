@@ -98,7 +98,9 @@ def test_a_link_pairs_the_next_call_rightly_or_says_that_it_cannot(pair, sender_
     def send(me, nth):
         if not sender_first:
             me.barrier()
-        transfers = [me.move(values, tag=str(nth)) for values in (FIRST, SECOND)]
+        transfers = []
+        with contextlib.suppress(jax_xhost.PeerError):  # The second may find the channel failed.
+            transfers.extend(me.move(values, tag=str(nth)) for values in (FIRST, SECOND))
         if sender_first:
             me.barrier()
         outcome = me.gather()[1]

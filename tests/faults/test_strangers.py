@@ -10,11 +10,12 @@ from jax._src import distributed
 import jax_xhost
 from harness import MIB, assert_equal, captured_logs, eventually, over, pattern, stopwatch
 from harness.network import answer_to, dial, read_until_closed
+from jax_xhost._native import PROTOCOL_VERSION
 
 pytestmark = over("shm", "tcp")
 
 
-def hello(token, version=1, sender=0, lane=-1, stripes=0):
+def hello(token, version=PROTOCOL_VERSION, sender=0, lane=-1, stripes=0):
     """The first bytes of a connection."""
     return struct.pack("=8sIiii32s", b"JAXXHOST", version, sender, lane, stripes, token)
 
@@ -84,7 +85,7 @@ def test_wrong_greetings_and_garbage_are_dropped_unanswered(pair, greeted, tmp_p
             messages = [
                 hello(bytes(32)),
                 hello(token[:-1] + bytes([token[-1] ^ 1])),
-                hello(token, version=2),
+                *(hello(token, version=PROTOCOL_VERSION + step) for step in (-1, 1)),
                 *(hello(token, sender=sender) for sender in (-1, 1, 2, 2**31 - 1)),
                 *(hello(token, lane=lane) for lane in (-2, 2**31 - 1)),
                 *(hello(token, stripes=stripes) for stripes in (-1, 2**31 - 1)),
