@@ -45,7 +45,7 @@ if(XHOST_PYTHON)
   target_include_directories(_native PRIVATE plugin plugin/include)
   target_compile_options(_native PRIVATE ${warnings})
   target_link_libraries(_native PRIVATE jax_xhost_pjrt)
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN")
+  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN" UNITY_BUILD ON)
   install(TARGETS _native LIBRARY DESTINATION jax_xhost)
 endif()
 

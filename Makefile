@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-cpp test-gpu test-install fuzz bench lint format dev clean
+.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -33,6 +33,9 @@ test-install: dev
 test-cpp:
 	tests/cpp/run.sh asan tsan
 
+test-bindings: dev
+	PYTHON=$(BIN)/python tests/cpp/run.sh bindings
+
 fuzz:
 	tests/cpp/run.sh fuzz 600
 
@@ -40,7 +43,7 @@ fuzz:
 test-gpu:
 	PYTHON=$(PYTHON) tests/gpu/run.sh
 
-lint: dev
+lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

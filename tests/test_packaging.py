@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 def run(*command, cwd):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+    environment["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # Optimizing takes most of a build's time.
     done = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
     )

@@ -3,6 +3,8 @@
 #
 #   asan           the tests under AddressSanitizer and UBSan
 #   tsan           the tests under ThreadSanitizer
+#   bindings       the Python tests that work the bindings hardest, under AddressSanitizer and UBSan.
+#                  PYTHON is the interpreter of an environment that `make dev` has set up
 #   fuzz SECONDS   fuzzes the wire parser; a failing input lands in build/asan/
 #
 # Needs CMake, Ninja, GoogleTest, and Clang with its runtimes. On Debian:
@@ -15,7 +17,7 @@ jobs=${JOBS:-$(nproc)}
 export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
 export TSAN_OPTIONS=${TSAN_OPTIONS:-halt_on_error=1}
 
-# build asan|tsan TARGET. The fuzzer shares the objects of the asan build.
+# build asan|tsan TARGET [CMAKE_OPTION...]. The fuzzer and the bindings share the asan build's core.
 build() {
   local flags="-O1 -gline-tables-only -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS" fuzz=OFF
   if [[ $1 == asan ]]; then
@@ -26,7 +28,7 @@ build() {
   fi
   cmake -S . -B "build/$1" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="${CXX:-clang++}" \
     -DCMAKE_CXX_FLAGS="$flags" -DXHOST_PYTHON=OFF -DXHOST_TESTS=ON -DXHOST_WERROR=ON \
-    -DXHOST_FUZZ="$fuzz"
+    -DXHOST_FUZZ="$fuzz" "${@:3}"
   cmake --build "build/$1" --target "$2" --parallel "$jobs"
 }
 
@@ -35,8 +37,23 @@ launch() {
   if setarch -R true 2>/dev/null; then setarch -R "$@"; else "$@"; fi
 }
 
+# The environment's own interpreter would import its editable install, so its base borrows the rest.
+test_bindings() {
+  local python site=$PWD/build/asan/site preload
+  python=$(realpath --no-symlinks "${PYTHON:?}")
+  build asan _native -DXHOST_PYTHON=ON -DPython_EXECUTABLE="$python"
+  rm -rf "$site" && mkdir "$site" && cp -r python/jax_xhost "$site"
+  cmake --install build/asan --prefix "$site" >/dev/null
+  # Without the C++ library from the start, the sanitizer cannot intercept a throw.
+  preload=$("${CXX:-clang++}" -print-file-name="libclang_rt.asan-$(uname -m).so"):libstdc++.so.6
+  launch env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+    PYTHONPATH="$site:$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
+    "$(realpath "$python")" -m pytest -q -k "not tcp and not nccl" \
+    tests/conformance/test_{repeats,threads}.py tests/faults/test_interruptions.py tests/links/test_calls.py
+}
+
 usage() {
-  echo "usage: $0 [asan] [tsan] [fuzz SECONDS]" >&2
+  echo "usage: $0 [asan] [tsan] [bindings] [fuzz SECONDS]" >&2
   exit 2
 }
 
@@ -46,6 +63,10 @@ while (($#)); do
     asan | tsan)
       build "$1" xhost_tests
       (cd "build/$1" && launch ctest --output-on-failure --no-tests=error --parallel "$jobs")
+      shift
+      ;;
+    bindings)
+      test_bindings
       shift
       ;;
     fuzz)
