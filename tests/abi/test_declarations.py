@@ -48,7 +48,7 @@ def test_declarations_match(header):
 def test_a_wrong_declaration_is_noticed(tmp_path, header, right, wrong):
     text = (PLUGIN / header).read_text()
     assert right in text
-    (tmp_path / header).parent.mkdir()
+    (tmp_path / header).parent.mkdir(parents=True)
     (tmp_path / header).write_text(text.replace(right, wrong))
     with pytest.raises(AssertionError, match=r"static.assert"):
         check(header, tmp_path)

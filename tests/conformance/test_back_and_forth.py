@@ -10,14 +10,21 @@ from harness import HOST, MIB, assert_equal, increment, over, pattern, pointers
 def test_two_arrays_keep_their_memory(pair, size):
     @pair.run
     def _(me):
+        def send(src, dst):
+            if not me.link:
+                return jax_xhost.transfer(src, dst)
+            transfer = me.start(src, dst)
+            me.barrier()  # A call that does not block gives up on a peer that is late.
+            return transfer.result()
+
         me.greet()
         values = pattern(size)
         a, b = me.array(values, 0), me.zeros_like(values, 1)
         before = pointers([a, b])
         for _ in range(20):
-            result = me.start(a, b).result()
+            result = send(a, b)
             b = increment(result) if me.rank == 1 else b
-            result = me.start(b, a).result()
+            result = send(b, a)
             a = result if me.rank == 0 else a
         assert_equal((a, b)[me.rank], values + 20)
         assert pointers([a, b]) == before
