@@ -4,12 +4,23 @@ import jax
 import numpy as np
 import pytest
 
-from harness import IN_JOB, over, pointers
+from harness import IN_JOB, assert_equal, over, pointers
 from harness.arrays import place
 
 
+def import_nnx():
+    """Flax uses JAX's internals, so a new JAX may have no Flax yet. CI's oldest JAX has one."""
+    try:
+        from flax import nnx
+    except ImportError as error:
+        if not (error.name or "").startswith("jax.") or jax.__version_info__ < (0, 12):
+            raise
+        pytest.skip(f"this Flax does not work with jax {jax.__version__}: {error.msg[:80]}")
+    return nnx
+
+
 def build(seed):
-    from flax import nnx
+    nnx = import_nnx()
 
     class Model(nnx.Module):
         def __init__(self, rngs):
@@ -46,13 +57,7 @@ def partition(me, state, rank, matrix_spec):
 @over(*IN_JOB, "link")
 def test_a_model_with_tied_weights_and_rng_state_gives_the_same_outputs(pair):
     def body(me):
-        # Flax uses JAX's internals, so a new JAX may have no Flax yet. CI's oldest JAX has one.
-        try:
-            from flax import nnx
-        except ImportError as error:
-            if not (error.name or "").startswith("jax.") or jax.__version_info__ < (0, 12):
-                raise
-            pytest.skip(f"this Flax does not work with jax {jax.__version__}: {error.msg[:80]}")
+        nnx = import_nnx()
 
         def outputs(state):
             # On one device, so that no collective is needed and sums run in one order.
@@ -80,3 +85,28 @@ def test_a_model_with_tied_weights_and_rng_state_gives_the_same_outputs(pair):
         return outputs(result)
 
     np.testing.assert_array_equal(*pair.run(body))
+
+
+@over("shm", "link")
+def test_a_state_is_converted_to_a_plain_dict_and_back(pair):
+    @pair.run
+    def _(me):
+        nnx = import_nnx()
+        state = nnx.state(build(seed=0), nnx.Param)
+        hidden = jax.tree.map(np.array, nnx.to_pure_dict(state)["hidden"])
+        plain = {"w": hidden["kernel"].T, "b": hidden["bias"]}
+
+        def to_plain(state):
+            return {"w": state["hidden"]["kernel"][...].T, "b": state["hidden"]["bias"][...]}
+
+        def to_state(plain):
+            return {"hidden": {"kernel": nnx.Param(plain["w"].T), "bias": nnx.Param(plain["b"])}}
+
+        result = me.transfer(me.array(state, 0), me.zeros_like(plain, 1), convert=to_plain)
+        if me.rank == 1:
+            assert_equal(result, plain)
+        part = nnx.State({"hidden": state["hidden"]})
+        result = me.transfer(me.array(plain, 1), me.zeros_like(part, 0), convert=to_state)
+        if me.rank == 0:
+            assert isinstance(result, nnx.State)
+            assert_equal(result, hidden)

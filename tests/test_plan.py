@@ -108,10 +108,9 @@ def check_random_plan(rng):
             leaf(shape, src_tiles, rank, src_order),
             leaf(dst_shape, dst_tiles, rank, dst_order),
         )
-        plan = plan_call(
-            Side(("x",), (src,)), Side(("x",), (dst,)), Place(rank, hosts), axis, paged, paged, adds
-        )
-        pages = plan.plain_pages or plan.axis.select(src_index, dst_index, adds, plan.selectors)
+        sides, owners = (Side(("x",), (src,)), Side(("x",), (dst,))), ((0,) * paged,) * 2
+        plan = plan_call(*sides, Place(rank, hosts), axis, owners, paged, adds)
+        pages = plan.plain_pages or plan.pager.select([src_index], [dst_index])
         pieces[rank] = list(pieces_of(plan, pages, src, dst))
 
     wires = collections.defaultdict(collections.deque)
@@ -153,7 +152,7 @@ def bytes_by_sender(src_tiles, dst_tiles, shapes, processes):
         src, dst = (
             Side(paths, tuple(leaf(s, t, rank) for s in shapes)) for t in (src_tiles, dst_tiles)
         )
-        plan = plan_call(src, dst, Place(rank, tuple(range(processes))), 0, False, False, False)
+        plan = plan_call(src, dst, Place(rank, tuple(range(processes))))
         for part in plan.leaves:
             for row in part.pieces.rows:
                 sent[row[p.SRC_DEVICE] >> 32] += math.prod(row[p.EXTENTS :])
@@ -178,5 +177,5 @@ def test_a_process_plans_only_its_own_part_of_a_large_job():
     dst = tiling([8, 1], ids.reshape(32, 8).T)
     for rank, count in ((5, 8 * 32), (130, 1024)):
         sides = (Side(("w",), (leaf((8192, 64), t, rank),)) for t in (src, dst))
-        plan = plan_call(*sides, Place(rank, tuple(range(160))), 0, False, False, False)
+        plan = plan_call(*sides, Place(rank, tuple(range(160))))
         assert len(plan.leaves[0].pieces.rows) == count

@@ -22,6 +22,20 @@ using Streams = std::vector<std::tuple<int32_t, int64_t, uintptr_t>>;
 
 constexpr double kSlice = 0.05;  // Seconds between chances for Ctrl-C.
 
+std::vector<JaxXhost_Dependency> DependenciesOn(const Streams& streams) {
+  std::vector<JaxXhost_Dependency> dependencies;
+  for (auto [kind, device, stream] : streams) {
+    dependencies.push_back({kind, device, reinterpret_cast<void*>(stream)});
+  }
+  return dependencies;
+}
+
+std::vector<void*> Pointers(const Addresses& addresses) {
+  std::vector<void*> pointers;
+  for (uintptr_t address : addresses) pointers.push_back(reinterpret_cast<void*>(address));
+  return pointers;
+}
+
 // Guarded by the GIL. Only the thread that made it takes the turn; any thread may then bind.
 class Event {
  public:
@@ -50,15 +64,13 @@ class Event {
     Submit(args);
   }
 
-  void Bind(double timeout, Marks marks, const Program& program, const Addresses& sources,
+  // Without sources, they are left to Supply.
+  void Bind(double timeout, Marks marks, const Program& program, const std::optional<Addresses>& sources,
             const Addresses& destinations, const std::vector<Selection>& selections, Claims pages,
             const Ties& src_pairs, const Ties& dst_pairs, const Streams& streams) {
     auto src_ties = Convert<JaxXhost_Tie>(src_pairs), dst_ties = Convert<JaxXhost_Tie>(dst_pairs);
-    std::vector<JaxXhost_Dependency> dependencies;
-    for (auto [kind, device, stream] : streams) {
-      dependencies.push_back({kind, device, reinterpret_cast<void*>(stream)});
-    }
-    Expansion expansion(program, &sources, &destinations, selections, dst_ties);
+    auto dependencies = DependenciesOn(streams);
+    Expansion expansion(program, sources ? &*sources : nullptr, &destinations, selections, dst_ties);
     JaxXhost_Transfer_Args args = Args(timeout, marks, program, expansion);
     args.dependencies = dependencies.data();
     args.num_dependencies = dependencies.size();
@@ -73,6 +85,17 @@ class Event {
   void BindTaken(double timeout, const Taken& taken) {
     Bind(timeout, taken.marks, nb::cast<const Program&>(taken.program), taken.sources,
          taken.destinations, {}, taken.claims, {}, {}, {});
+  }
+
+  // `count` is that of all addresses before these, so that a second try changes nothing.
+  void Supply(size_t count, const Addresses& addresses, const Streams& streams) {
+    if (count != supplied_) return;
+    auto pointers = Pointers(addresses);
+    auto after = DependenciesOn(streams);
+    Raise(WithoutGil([&] {
+      return api.Event_Supply(handle_, pointers.data(), pointers.size(), after.data(), after.size());
+    }));
+    supplied_ += addresses.size();
   }
 
   void Connect(double timeout, const Program& program) {
@@ -151,6 +174,7 @@ class Event {
   const JaxXhost_Transfer_Args common_;
   JaxXhost_Event* handle_ = nullptr;
   bool bound_ = false;
+  size_t supplied_ = 0;
 };
 
 }  // namespace
@@ -162,7 +186,9 @@ void BindEvent(nb::module_& m) {
       .def_prop_ro("started", [](const Event& self) { return self.handle() != nullptr; })
       .def_prop_ro("bound", &Event::bound)
       .def("take_turn", &Event::TakeTurn)
-      .def("bind", &Event::Bind)
+      .def("bind", &Event::Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+      .def("supply", &Event::Supply)
       .def("bind_taken", &Event::BindTaken)
       .def("connect", &Event::Connect)
       .def("refuse", &Event::Refuse)
@@ -178,8 +204,7 @@ void BindEvent(nb::module_& m) {
              return bytes;
            })
       .def("expect_hand_back", [](Event& self, const Addresses& addresses) {
-        std::vector<void*> pointers;
-        for (uintptr_t address : addresses) pointers.push_back(reinterpret_cast<void*>(address));
+        auto pointers = Pointers(addresses);
         Raise(api.Event_ExpectHandBack(self.handle(), pointers.data(), pointers.size()));
       });
 }

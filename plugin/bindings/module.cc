@@ -110,14 +110,14 @@ void BindPrograms(nb::module_& m) {
         }
         new (self) LeafProgram{pieces, bits, axis, src, dst};
       });
-  using Entries = std::vector<std::tuple<nb::object, size_t, size_t, size_t>>;
+  using Entries = std::vector<std::tuple<nb::object, uint32_t, size_t, size_t, size_t>>;
   nb::class_<Program>(m, "Program")
       .def("__init__", [](Program* self, const Entries& entries, const Channels& channels,
                           std::string description, bool cuda) {
         Program program{{}, Convert<JaxXhost_Channel>(channels), std::move(description), cuda};
-        for (const auto& [leaf, src, dst, selection] : entries) {
+        for (const auto& [leaf, index, src, dst, selection] : entries) {
           program.entries.push_back(
-              {leaf, nb::cast<const LeafProgram*>(leaf), src, dst, selection});
+              {leaf, nb::cast<const LeafProgram*>(leaf), index, src, dst, selection});
         }
         new (self) Program(std::move(program));
       });

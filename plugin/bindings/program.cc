@@ -35,13 +35,12 @@ Expansion::Expansion(const Program& program, const std::vector<uintptr_t>* sourc
   std::unordered_set<uint32_t> tied;
   for (const JaxXhost_Tie& tie : dst_ties) tied.insert(tie.leaf);
 
-  for (uint32_t index = 0; index < program.entries.size(); ++index) {
-    const auto& [owner, leaf, first_src, first_dst, first_selection] = program.entries[index];
+  for (const auto& [owner, leaf, index, first_src, first_dst, first_selection] : program.entries) {
     size_t rank = leaf->src.shape.size();
     for (size_t i = 0; i < leaf->pieces.shape(0); ++i) {
       const int64_t* row = leaf->pieces.data() + i * (kExtents + rank);
       JaxXhost_Spec spec{row[kSrcDevice], row[kDstDevice], {}, {}, index};
-      if (!sources) {
+      if (!destinations) {
         specs.push_back(spec);
         continue;
       }
@@ -63,9 +62,10 @@ Expansion::Expansion(const Program& program, const std::vector<uintptr_t>* sourc
         spec.src = Describe(*leaf, leaf->dst, destinations->at(first_dst + row[kSrcBuffer]),
                             row[kDstOffset], box, dst_pages, false);
       } else if (has_src) {
-        spec.src = Describe(*leaf, leaf->src, sources->at(first_src + row[kSrcBuffer]),
+        size_t buffer = first_src + row[kSrcBuffer];
+        spec.src = Describe(*leaf, leaf->src, sources ? sources->at(buffer) : buffer + 1,
                             row[kSrcOffset], box, src_pages, false);
-        spec.src.mode = leaf->src.mode;
+        spec.src.mode = sources ? leaf->src.mode : JaxXhost_Supplied;
       }
       if (has_dst) {
         int32_t mode = fans_out ? JaxXhost_Copy : leaf->dst.mode;

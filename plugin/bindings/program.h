@@ -53,6 +53,7 @@ struct Program {
   struct Entry {
     nb::object owner;  // Of `leaf`, which leaves with equal signatures share.
     const LeafProgram* leaf;
+    uint32_t index;  // Of the leaf. Entries are in the order in which they travel.
     size_t first_src, first_dst, first_selection;
   };
 
@@ -65,7 +66,7 @@ struct Program {
 // The specs of one call. They point into the program and the selections.
 class Expansion {
  public:
-  // Null addresses give specs that only name their devices.
+  // Null destinations give specs that only name their devices; null sources, ones to be supplied.
   Expansion(const Program& program, const std::vector<uintptr_t>* sources,
             const std::vector<uintptr_t>* destinations, const std::vector<Selection>& selections,
             const std::vector<JaxXhost_Tie>& dst_ties);

@@ -7,6 +7,10 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
   if (!m.pending()) return false;
   bool sends = m.direction() == Direction::kSend;
   if (stage == JaxXhost_Released) return true;
+  if (stage == JaxXhost_Drained) {
+    const Payload& sources = m.parcel->sources();
+    return sources.late() && (m.state == Message::kStopping || m.parcel->moved < sources.supplied());
+  }
   // An error waits for the GPU to let go of the memory, but not for sends to healthy peers.
   if (m.call->error) return !sends || m.state == Message::kStopping;
   switch (stage) {

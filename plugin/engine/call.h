@@ -70,11 +70,13 @@ struct Call {
   bool bound = true;
   uint64_t expected_bytes = 0;
   std::shared_ptr<const std::string> side, peer_side;  // If it needs the peers' to be planned.
+  bool late = false;  // Some of its sources are to be supplied.
+  std::vector<void*> supplied;
   std::optional<std::string> refusal;
   JaxXhost_Pages pages{};  // What this process and the peers heard so far know.
   std::unordered_map<uint32_t, uint32_t> src_ties;
   std::vector<JaxXhost_Tie> dst_ties;
-  std::vector<Message> messages;  // They never move after submission. A local one comes last.
+  std::vector<Message> messages;  // They never move after submission. Local ones come last.
   int unmet = 0;                  // Dependencies that are not ready.
   std::shared_ptr<void> holds;    // Keeps PJRT buffers alive until the call is released.
 

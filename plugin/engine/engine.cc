@@ -48,7 +48,9 @@ void Engine::Propagate() {
     any = true;
     if (call->error) Abandon(*call);
     ReleaseHeld(*call);
-    AdvanceLocal(*call);
+    for (Message& message : call->messages) {
+      if (message.direction() == Direction::kLocal && message.live()) AdvanceLocal(*call, message);
+    }
     ledger_.Report(*call);
   }
   if (any) caller_bed_.Wake();
@@ -104,19 +106,21 @@ void Engine::ReleaseHeld(Call& call) {
 }
 
 // Local copies come after the call's receives: they may read them, and a call whose ends disagree
-// is to leave its destinations unchanged.
-void Engine::AdvanceLocal(Call& call) {
-  if (call.messages.empty()) return;
-  Message& local = call.messages.back();
-  if (local.direction() != Direction::kLocal || !local.live()) return;
+// is to leave its destinations unchanged. Those from late sources wait only for the agreement, or
+// two processes could each wait for the other to make room for its next sources.
+void Engine::AdvanceLocal(Call& call, Message& local) {
   if (local.state == Message::kMoving) {
     if (call.cuda && local.parcel->Passed(Parcel::kFinished)) ledger_.End(local);
     return;
   }
-  auto receives = std::span(call.messages).first(call.messages.size() - 1);
-  auto received = [&](const Message& m) { return call.Reached(JaxXhost_Received, &m); };
-  if (call.unmet || call.error || !std::ranges::all_of(receives, received)) return;
-  AppendDoneMarks(receives, local.parcel->after);
+  std::span earlier(call.messages.data(), &local);
+  bool late = local.parcel->source.late();
+  auto through = [&](const Message& m) {
+    return m.direction() == Direction::kSend ||
+           call.Reached(late ? JaxXhost_Agreed : JaxXhost_Received, &m);
+  };
+  if (call.unmet || call.error || !std::ranges::all_of(earlier, through)) return;
+  if (!late) AppendDoneMarks(earlier, local.parcel->after);
   local.state = Message::kMoving;
   local.transport = call.cuda ? static_cast<Transport*>(&services_.device()) : &local_;
   local.transport->Submit(local.parcel);

@@ -29,7 +29,8 @@ class Engine final : Connector::Events, TransportEvents {
   Failure Submit(const std::shared_ptr<Call>& call);
   // Moves the memory of `from` into the call. False if that is bound or released already.
   bool Bind(Call& call, Call& from);
-  void FailUnbound(Call& call, Error error);
+  void Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after);
+  void FailUnready(Call& call, Error error);
   std::shared_ptr<const std::string> PeerSide(const Call& call);
   // Meets one of the call's `unmet` dependencies, or fails the call. It never blocks.
   void DependencyDone(std::shared_ptr<Call> call, Failure failure);
@@ -72,7 +73,7 @@ class Engine final : Connector::Events, TransportEvents {
   Engine(Options options, DeviceFactory make_device, Waker waker, Waker thread_alarm,
          Waker caller_alarm, Fd epoll);
 
-  // engine_start.cc: taking a turn, and binding memory to it.
+  // engine_start.cc: taking a turn, and giving it its memory.
   static void HoldReceives(Call& call);
   void Push(Call& call, Driving& driving, Time now);
   void TakeSnapshots(Call& call);
@@ -86,7 +87,7 @@ class Engine final : Connector::Events, TransportEvents {
   void FailWhole(Call& call, Error error);
   void Abandon(Call& call);
   void ReleaseHeld(Call& call);
-  void AdvanceLocal(Call& call);
+  void AdvanceLocal(Call& call, Message& local);
   void CheckDeadlines(Time now);
 
   // engine_life.cc: closing.

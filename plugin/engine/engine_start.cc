@@ -52,6 +52,7 @@ bool Engine::Bind(Call& call, Call& from) {
   Time now = Clock::now();
   ledger_.DropMeeting(call);
   call.bound = true;
+  call.late = from.late;
   call.side = call.peer_side = nullptr;
   call.refusal = std::move(from.refusal);
   call.pages = from.pages;
@@ -78,9 +79,33 @@ bool Engine::Bind(Call& call, Call& from) {
   return true;
 }
 
-void Engine::FailUnbound(Call& call, Error error) {
+void Engine::Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after) {
   Lock lock(mutex_);
-  if (closed_ || call.bound || call.released) return;
+  if (closed_ || !call.late || call.released) return;
+  Driving driving(*this);
+  Time now = Clock::now();
+  call.supplied.insert(call.supplied.end(), addresses.begin(), addresses.end());
+  for (Message& message : call.messages) {
+    Parcel& parcel = *message.parcel;
+    if (!message.live() || !parcel.sources().late()) continue;
+    uint64_t begin = parcel.sources().supplied();
+    parcel.sources().Supply(call.supplied);
+    message.since = now;
+    if (!message.transport) {
+      parcel.after.insert(parcel.after.end(), after.begin(), after.end());
+    } else if (parcel.direction == Direction::kLocal) {
+      message.transport->Extend(message.parcel, begin, after);
+    } else {
+      PeerOf(message.peer()).Extend(message, begin, after);
+    }
+  }
+  driving.Resign();  // The caller goes on to compute the next sources.
+  Flush();
+}
+
+void Engine::FailUnready(Call& call, Error error) {
+  Lock lock(mutex_);
+  if (closed_ || (call.bound && !call.late) || call.released) return;
   if (error.code != JaxXhost_System) error.peer = call.messages.front().peer();
   FailWhole(call, std::move(error));
 }
@@ -112,7 +137,7 @@ void Engine::Push(Call& call, Driving& driving, Time now) {
   auto written = [&] {
     return std::ranges::all_of(call.messages, [&](const Message& m) {
       return m.direction() == Direction::kReceive || !m.live() || (m.met && !call.bound) ||
-             (m.state == Message::kMoving && m.parcel->moved == m.parcel->payload.size());
+             (m.state == Message::kMoving && m.parcel->moved == m.parcel->sources().supplied());
     });
   };
   Duration eager = kEagerTime + 4 * patience_;
@@ -134,7 +159,7 @@ void Engine::Push(Call& call, Driving& driving, Time now) {
 void Engine::TakeSnapshots(Call& call) {
   for (Message& message : call.messages) {
     Parcel& parcel = *message.parcel;
-    Payload& source = parcel.direction == Direction::kLocal ? parcel.source : parcel.payload;
+    Payload& source = parcel.sources();
     while (source.NeedsSpill(parcel.moved)) {
       uint64_t before = parcel.moved;
       Poll();

@@ -106,13 +106,25 @@ void Peer::Launch(Message& message) {
     transport = &services_.stripes;
   } else if (large && message.peer_takes_stripes && !parcel.payload.NeedsSpill(0)) {
     if (stripes_to_ask_for_) services_.want_stripes(rank_, std::exchange(stripes_to_ask_for_, 0));
-    if (services_.stripes.TrySend(message.parcel)) {
+    if (services_.stripes.TrySend(message.parcel, 0)) {
       message.transport = &services_.stripes;
       return;
     }
   }
   message.transport = transport;
   transport->Submit(message.parcel);
+}
+
+void Peer::Extend(Message& send, uint64_t begin, std::vector<Mark> after) {
+  if (send.transport == &services_.stripes) {
+    if (services_.stripes.TrySend(send.parcel, begin)) return;
+    send.transport = &connection_;
+  }
+  send.transport->Extend(send.parcel, begin, std::move(after));
+}
+
+void Peer::OnRangeWritten(const Parcel& parcel) {
+  if (Message* message = ledger().Find(parcel.ticket)) ledger().Touch(*message->call);
 }
 
 void Peer::End(Message& message, Failure error) {

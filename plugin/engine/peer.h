@@ -32,6 +32,7 @@ class Peer final : PeerServices, Connection::Handler {
   void Post(Message& message);
   void Examine(Message& message);
   void Fail(Message& message, Error error);
+  void Extend(Message& send, uint64_t begin, std::vector<Mark> after);
   Failure Check(Direction direction, const std::string& tag) const;
   Time LastProgress(const Message& message) const;
 
@@ -69,6 +70,7 @@ class Peer final : PeerServices, Connection::Handler {
   Failure OnFrame(const FrameHeader& header, std::string_view body) override;
   Failure OnConfirmed(uint64_t id, uint64_t bytes) override;
   std::shared_ptr<Parcel> FindReceive(uint64_t id) override;
+  void OnRangeWritten(const Parcel& parcel) override;
   Message* FindIncoming(uint64_t id);
   Message* FindOffered(uint64_t id);
 

@@ -42,9 +42,9 @@ class PeerServices {
     ledger().Touch(call);
     if (!call.side || call.error) return;
     if (!side) side = std::make_shared<const std::string>();
-    if (!call.peer_side) {
+    if (!call.peer_side || side->starts_with(*call.peer_side)) {
       call.peer_side = std::move(side);
-    } else if (*call.peer_side != *side) {
+    } else if (!call.peer_side->starts_with(*side)) {
       call.error = MakeError(
           {JaxXhost_Mismatch,
            Cat(name(),

@@ -128,7 +128,7 @@ std::string ExplainMismatch(const std::string& tag, const View& sender, const Vi
     TakeLine(lines);
     std::string leaf = Printable(TakeLine(lines));
     auto count = [&](const Terms& terms) {
-      if (terms.pages.count_plus_one >> 63) return Cat("whole leaves, for ", leaf);
+      if (terms.pages.count_plus_one >> 63) return Cat("other counts for some leaves, such as ", leaf);
       return Cat(terms.pages.count_plus_one - 1, " entries along the axis, for ", leaf);
     };
     return both(count(s), count(r), "Make the shapes equal, or pass indices of equal length.");

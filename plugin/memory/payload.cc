@@ -22,7 +22,16 @@ void Payload::Add(Piece piece) {
   shape_.Mix(piece.live);
   shape_.Mix(uint64_t{piece.leaf} << 32 ^ static_cast<uint64_t>(piece.src_device) << 16 ^
              static_cast<uint64_t>(piece.dst_device));
+  late_ |= piece.awaits != 0;
+  ready_ += !late_;
   pieces_.push_back(std::move(piece));
+}
+
+void Payload::Supply(std::span<void* const> addresses) {
+  for (; ready_ < pieces_.size() && pieces_[ready_].awaits <= addresses.size(); ++ready_) {
+    Piece& piece = pieces_[ready_];
+    if (piece.awaits) piece.region.set_base(addresses[std::exchange(piece.awaits, 0) - 1]);
+  }
 }
 
 void Payload::DropLeaves(const std::unordered_set<uint32_t>& leaves) {
@@ -30,6 +39,7 @@ void Payload::DropLeaves(const std::unordered_set<uint32_t>& leaves) {
   size_ = 0;
   for (Piece& piece : pieces_) piece.start = std::exchange(size_, size_ + piece.region.size());
   unspilled_ = spill_ ? pieces_.size() : 0;
+  ready_ = std::ranges::find_if(pieces_, &Piece::awaits) - pieces_.begin();
 }
 
 template <class Visit>

@@ -23,6 +23,7 @@ struct Piece {
   int32_t src_device = 0;  // Indices within their processes.
   int32_t dst_device = 0;
   bool snapshot = false;
+  uint64_t awaits = 0;  // Until it has its memory, the number of that address, from 1 up.
 
   uint64_t start = 0;     // In the payload.
   uint64_t live = 0;      // Bytes before this are read from the region,
@@ -54,6 +55,12 @@ class Payload {
   // Whether several threads may write parts of it, in any order.
   bool plain() const { return plain_; }
 
+  // Whether any piece was added without its memory, and the bytes before the first that lacks it.
+  bool late() const { return late_; }
+  uint64_t supplied() const { return ready_ < pieces_.size() ? pieces_[ready_].start : size_; }
+  // Other threads may meanwhile read the bytes that had been supplied before.
+  void Supply(std::span<void* const> addresses);
+
   // These three need an Access. Unless plain(), Scatter must be called in order.
   void Gather(uint64_t at, char* out, uint64_t bytes) const;
   void Scatter(uint64_t at, const char* in, uint64_t bytes);
@@ -84,6 +91,8 @@ class Payload {
   uint64_t size_ = 0;
   Digest shape_;
   bool plain_ = true;
+  bool late_ = false;
+  size_t ready_ = 0;  // Pieces before this one have their memory.
   char partial_[16];  // The start of an element that is to be added once its rest arrives.
 
   std::unique_ptr<char, decltype(&std::free)> spill_{nullptr, std::free};

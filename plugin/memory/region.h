@@ -46,6 +46,7 @@ class Region {
   uint64_t run() const { return run_; }
   const std::vector<Dim>& dims() const { return dims_; }  // Outermost first.
   char* base() const { return base_; }
+  void set_base(void* base) { base_ = static_cast<char*>(base); }
   // Whether plain copies of its runs are all that it takes.
   bool plain() const { return unit_bits_ == 8 && !adder_; }
   // Scatter takes multiples of this many bytes.

@@ -123,9 +123,10 @@ JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* given) {
     XHOST_ASSIGN(prepared, Prepare(*args.session, args));
     const std::shared_ptr<Call>& call = prepared.call;
     auto event = std::unique_ptr<JaxXhost_Event>(new JaxXhost_Event{engine, call});
-    if (args.bind_later) {
+    if (args.bind_later || call->late) {
       event->session = std::make_shared<const JaxXhost_Session>(*args.session);
       for (const Message& message : call->messages) {
+        if (message.direction() == Direction::kLocal) break;
         event->channels.push_back({message.peer(), message.direction() == Direction::kSend});
       }
     }
@@ -162,10 +163,31 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
   });
 }
 
+JaxXhost_Error* EventSupply(JaxXhost_Event* event, void* const* addresses, size_t count,
+                            const JaxXhost_Dependency* dependencies, size_t num_dependencies) {
+  return With(event, [&]() -> Failure {
+    if (!event->session) return Invalid("this event's call has no sources to be supplied");
+    if ((count && !addresses) || (num_dependencies && !dependencies) ||
+        std::count(addresses, addresses + count, nullptr)) {
+      return Invalid("an array or an address is null");
+    }
+    std::vector<Mark> after;
+    for (const JaxXhost_Dependency& dependency : std::span(dependencies, num_dependencies)) {
+      if (dependency.kind != JaxXhost_SendAfterStream || !event->call->cuda) {
+        return Invalid("supplied sources can wait only for streams, in CUDA memory");
+      }
+      XHOST_ASSIGN(mark, MarkOf(*event->session, dependency));
+      after.push_back(mark);
+    }
+    event->engine->Supply(*event->call, {addresses, count}, after);
+    return {};
+  });
+}
+
 void EventFail(JaxXhost_Event* event, int32_t code, const char* message) {
   ErrorDestroy(With(event, [&] {
     bool known = code > JaxXhost_InvalidArgument && code <= JaxXhost_System;
-    event->engine->FailUnbound(*event->call,
+    event->engine->FailUnready(*event->call,
                                {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
                                 Printable(message ? message : "", kMaxReasonBytes)});
   }));
@@ -182,7 +204,7 @@ JaxXhost_Error* EventAwait(JaxXhost_Event* event, int32_t stage, double seconds,
   JaxXhost_Error* error = With(event, [&]() -> Failure {
     bool unless_met = stage & JAX_XHOST_UNLESS_MET;
     stage &= ~JAX_XHOST_UNLESS_MET;
-    if (stage < 0 || stage > JaxXhost_Agreed) return Invalid(Cat("there is no stage ", stage));
+    if (stage < 0 || stage > JaxXhost_Drained) return Invalid(Cat("there is no stage ", stage));
     Failure failure;
     in_time = event->engine->Await(*event->call, event->only, static_cast<JaxXhost_Stage>(stage),
                                    unless_met, FromSeconds(seconds), failure);
@@ -327,6 +349,7 @@ JaxXhost_GetExtension() {
       .Event_Bind = EventBind,
       .Event_Fail = EventFail,
       .Event_PeerSide = EventPeerSide,
+      .Event_Supply = EventSupply,
   };
   return &table;
 }

@@ -34,7 +34,7 @@ class Preparer {
   struct Draft {
     std::shared_ptr<Parcel> parcel;
     std::string lines;
-    size_t index = 0;
+    size_t index = SIZE_MAX;  // Of its message, if it gets one.
   };
 
   Failure ReadOptions() {
@@ -80,8 +80,8 @@ class Preparer {
     return {};
   }
 
-  Draft& DraftOf(Direction direction, int peer) {
-    Draft& draft = drafts_[{direction, peer}];
+  Draft& DraftOf(Direction direction, int peer, bool first = false) {
+    Draft& draft = drafts_[{direction, first ? -1 : peer}];
     if (!draft.parcel) {
       draft.parcel = std::make_shared<Parcel>();
       draft.parcel->peer = peer;
@@ -126,7 +126,11 @@ class Preparer {
       memory.size = held->size;
     }
     piece.snapshot = memory.mode == JaxXhost_Snapshot;
-    if (memory.mode != JaxXhost_Copy && (cuda || piece.snapshot != is_source)) {
+    if (memory.mode == JaxXhost_Supplied && is_source && !held) {
+      piece.awaits = reinterpret_cast<uintptr_t>(memory.data);
+      out_.call->late = true;
+    } else if (memory.mode != JaxXhost_Copy &&
+               (cuda || piece.snapshot != is_source || memory.mode == JaxXhost_Supplied)) {
       return Invalid(Cat("mode ", memory.mode, " does not suit this end or this kind of memory"));
     }
     snapshots_ |= piece.snapshot;
@@ -148,7 +152,7 @@ class Preparer {
     if (!has_src && !has_dst) return Invalid("neither of its devices belongs to this process");
     Draft& draft = !has_dst   ? DraftOf(Direction::kSend, dst.first)
                    : !has_src ? DraftOf(Direction::kReceive, src.first)
-                              : DraftOf(Direction::kLocal, options_.rank);
+                              : DraftOf(Direction::kLocal, options_.rank, spec.src.mode == JaxXhost_Supplied);
     if (args_.events) draft_of_spec_.push_back(&draft);
     Piece piece{.leaf = spec.leaf, .src_device = src.second, .dst_device = dst.second};
     XHOST_ASSIGN(
@@ -170,14 +174,10 @@ class Preparer {
           "a dependency must be an event of the session's client, or a stream of a call "
           "in CUDA memory");
     }
-    XHOST_ASSIGN(device, session_.Locate(dependency.device));
-    if (device.first != options_.rank)
-      return Invalid("a dependency's device is not this process's");
-    XHOST_ASSIGN(event, session_.devices->Record(device.second,
-                                                 static_cast<cuda::CuStream>(dependency.handle)));
+    XHOST_ASSIGN(mark, MarkOf(session_, dependency));
     for (auto& [key, draft] : drafts_) {
       if (key.first == (for_sends ? Direction::kReceive : Direction::kSend)) continue;
-      draft.parcel->after.push_back({device.second, event});
+      draft.parcel->after.push_back(mark);
     }
     return {};
   }
@@ -186,16 +186,18 @@ class Preparer {
     Call& call = *out_.call;
     call.unmet = static_cast<int>(out_.buffers.size() + out_.events.size());
     call.holds = holds_;
-    if (snapshots_ && call.unmet) return Invalid("a snapshot cannot wait for buffers or events");
+    if (snapshots_ && (call.unmet || call.late)) {
+      return Invalid("a snapshot cannot wait for buffers, events or supplied sources");
+    }
     std::shared_ptr<const std::string> description;
     Digest digest;
-    call.messages.reserve(drafts_.size() + args_.bind_later);  // Binding may add a local one.
-    for (auto& [key, draft] : drafts_) {  // In the order of Direction, so a local one comes last.
+    call.messages.reserve(drafts_.size() + 2 * args_.bind_later);  // Binding may add local ones.
+    for (auto& [key, draft] : drafts_) {  // In the order of Direction, so local ones come last.
       Parcel& parcel = *draft.parcel;
       bool local = parcel.direction == Direction::kLocal;
-      draft.index = call.messages.size();
       if (local && (parcel.payload.size() == 0 || (parcel.connect_only && !call.cuda))) continue;
-      if (snapshots_) XHOST_TRY((local ? parcel.source : parcel.payload).PrepareSnapshot());
+      draft.index = call.messages.size();
+      if (snapshots_) XHOST_TRY(parcel.sources().PrepareSnapshot());
       if (!description || !args_.description.size) {
         description = std::make_shared<const std::string>(
             args_.description.size ? std::string(args_.description.data, args_.description.size)
@@ -227,6 +229,15 @@ class Preparer {
 };
 
 }  // namespace
+
+Result<Mark> MarkOf(const JaxXhost_Session& session, const JaxXhost_Dependency& stream) {
+  XHOST_ASSIGN(device, session.Locate(stream.device));
+  if (device.first != session.engine->options().rank) {
+    return Invalid("a dependency's device is not this process's");
+  }
+  XHOST_ASSIGN(event, session.devices->Record(device.second, static_cast<cuda::CuStream>(stream.handle)));
+  return Mark{device.second, event};
+}
 
 Result<Prepared> Prepare(const JaxXhost_Session& session, const JaxXhost_Transfer_Args& args) {
   return Preparer(session, args).Run();

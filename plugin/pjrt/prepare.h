@@ -16,4 +16,7 @@ struct Prepared {
 
 Result<Prepared> Prepare(const JaxXhost_Session& session, const JaxXhost_Transfer_Args& args);
 
+// The point that a stream of one of this process's devices has reached.
+Result<Mark> MarkOf(const JaxXhost_Session& session, const JaxXhost_Dependency& stream);
+
 }  // namespace xhost

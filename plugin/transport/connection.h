@@ -28,6 +28,8 @@ class Connection final : public Transport {
     virtual Failure OnConfirmed(uint64_t id, uint64_t bytes) = 0;
     // The receive that data with this id belongs to. If null, the data is thrown away.
     virtual std::shared_ptr<Parcel> FindReceive(uint64_t id) = 0;
+    // A range of a parcel with late sources has been written.
+    virtual void OnRangeWritten(const Parcel& parcel) = 0;
 
    protected:
     ~Handler() = default;
@@ -42,7 +44,8 @@ class Connection final : public Transport {
   Stream* stream() const { return stream_.get(); }
 
   void Send(FrameKind kind, uint64_t id, uint64_t value = 0, std::string_view body = {});
-  void Submit(std::shared_ptr<Parcel> parcel) override;
+  void Submit(std::shared_ptr<Parcel> parcel) override { Extend(std::move(parcel), 0, {}); }
+  void Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark>) override;
   void SubmitRange(std::shared_ptr<Parcel> parcel, uint64_t begin, uint64_t end);
 
   // Each does a bounded amount of work, and says whether it did any.

@@ -22,9 +22,9 @@ void Connection::Send(FrameKind kind, uint64_t id, uint64_t value, std::string_v
   control_ += body;
 }
 
-void Connection::Submit(std::shared_ptr<Parcel> parcel) {
-  uint64_t size = parcel->payload.size();
-  SubmitRange(std::move(parcel), 0, size);
+void Connection::Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark>) {
+  uint64_t end = parcel->payload.supplied();
+  if (begin < end) SubmitRange(std::move(parcel), begin, end);
 }
 
 void Connection::SubmitRange(std::shared_ptr<Parcel> parcel, uint64_t begin, uint64_t end) {
@@ -62,6 +62,7 @@ void Connection::Advance(uint64_t bytes) {
   if (chunk_left_) return;
   if (closed || range.next == range.end) {
     if (!closed) Send(FrameKind::kEnd, range.parcel->id, range.end - range.begin);
+    if (range.parcel->payload.late()) handler_.OnRangeWritten(*range.parcel);
     queue.ranges.pop_front();
   }
   if (queue.ranges.empty()) {

@@ -47,10 +47,10 @@ std::shared_ptr<Parcel> LocalCopier::Poll() {
   parcels_.pop_front();
   Payload::Access access(parcel->payload);
   if (!access) return nullptr;
-  uint64_t stop = std::min(parcel->payload.size(), parcel->moved + kCopySlice);
+  uint64_t stop = std::min(parcel->source.supplied(), parcel->moved + kCopySlice);
   while (parcel->moved < stop) parcel->moved += CopySome(*parcel, stop - parcel->moved);
   FinishBulkCopies();
-  if (stop == parcel->payload.size()) return parcel;
+  if (stop == parcel->source.supplied()) return parcel;
   parcels_.push_back(parcel);
   return nullptr;
 }

@@ -10,9 +10,13 @@ namespace xhost {
 // One thread at a time. A parcel is complete when all of its bytes have moved.
 class LocalCopier final : public Transport {
  public:
-  void Submit(std::shared_ptr<Parcel> parcel) override { parcels_.push_back(std::move(parcel)); }
+  void Submit(std::shared_ptr<Parcel> parcel) override { Extend(std::move(parcel), 0, {}); }
+  void Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark>) override {
+    bool queued = parcel->moved < begin;
+    if (!queued && begin < parcel->source.supplied()) parcels_.push_back(std::move(parcel));
+  }
   bool busy() const { return !parcels_.empty(); }
-  // Copies one slice; parcels take turns. Returns the parcel that this completed, if any.
+  // Copies one slice; parcels take turns. Returns its parcel if no more of that is supplied.
   std::shared_ptr<Parcel> Poll();
 
  private:

@@ -78,6 +78,10 @@ class Stripes::Worker {
       return {};
     }
 
+    void OnRangeWritten(const Parcel& parcel) override {
+      owner.events_.ParcelChanged(parcel.ticket);
+    }
+
     Stripes& owner;
     int peer;
     Connection connection;
@@ -168,14 +172,14 @@ void Stripes::Submit(std::shared_ptr<Parcel> receive) {
   receives_[receive->id] = receive;
 }
 
-bool Stripes::TrySend(const std::shared_ptr<Parcel>& parcel) {
+bool Stripes::TrySend(const std::shared_ptr<Parcel>& parcel, uint64_t begin) {
   std::lock_guard lock(mutex_);
   const std::vector<Worker*>& stripes = stripes_to_[parcel->peer];
   if (stripes.empty()) return false;
-  uint64_t size = parcel->payload.size();
-  uint64_t share = (size / stripes.size() / 4096 + 1) * 4096;
-  for (size_t i = 0; i * share < size; ++i) {
-    stripes[i]->Send(parcel, i * share, std::min(size, (i + 1) * share));
+  uint64_t end = parcel->payload.supplied();
+  uint64_t share = ((end - begin) / stripes.size() / 4096 + 1) * 4096;
+  for (size_t i = 0; begin < end; ++i, begin += share) {
+    stripes[i]->Send(parcel, begin, std::min(end, begin + share));
   }
   return true;
 }

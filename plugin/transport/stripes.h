@@ -24,8 +24,9 @@ class Stripes final : public Transport {
                     std::shared_ptr<Traffic> traffic);
   void DropPeer(int peer);
 
-  // Splits a send evenly over the live stripes to its peer. False if there is none.
-  bool TrySend(const std::shared_ptr<Parcel>& parcel);
+  void Extend(std::shared_ptr<Parcel>, uint64_t, std::vector<Mark>) override {}  // See TrySend.
+  // Splits what is supplied from `begin` on over the live stripes to the peer. False without any.
+  bool TrySend(const std::shared_ptr<Parcel>& parcel, uint64_t begin);
   // Makes a receive known to the workers.
   void Submit(std::shared_ptr<Parcel> receive) override;
   void Forget(const Parcel& receive);

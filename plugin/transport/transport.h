@@ -26,7 +26,7 @@ struct Mark {
 enum class Direction { kSend, kReceive, kLocal };
 
 // The bytes of one call between this process and one peer, in one direction. The engine fills it
-// in and then changes nothing; shared ownership lets a transport let go of it in its own time.
+// in and then only supplies sources; shared ownership lets a transport let go of it in its own time.
 struct Parcel {
   // Only parcels in CUDA memory pass through the stages.
   enum Stage {
@@ -54,6 +54,8 @@ struct Parcel {
   Pulse pulse;
   std::vector<Mark> done;
 
+  // What a send or a copy reads.
+  Payload& sources() { return direction == Direction::kLocal ? source : payload; }
   bool Passed(Stage wanted) const { return stage >= wanted && !failed; }
 };
 
@@ -73,7 +75,10 @@ class TransportEvents {
 class Transport {
  public:
   virtual ~Transport() = default;
+  // It moves the bytes that have been supplied so far.
   virtual void Submit(std::shared_ptr<Parcel> parcel) = 0;
+  // Those from `begin` on have been supplied since, and are ready at these marks.
+  virtual void Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark> after) = 0;
   // In host memory, closing the payload stops a parcel, so there is nothing more to do. In CUDA
   // memory the parcel goes on to kFinished as soon as its streams can be stopped.
   virtual void Abort(const std::shared_ptr<Parcel>&, const Error&) {}

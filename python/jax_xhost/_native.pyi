@@ -40,7 +40,7 @@ class LeafProgram:
 class Program:
     def __init__(
         self,
-        entries: Sequence[tuple[LeafProgram, int, int, int]],
+        entries: Sequence[tuple[LeafProgram, int, int, int, int]],
         channels: _Channels,
         description: str,
         cuda: bool,
@@ -126,7 +126,7 @@ class Event:
         timeout: float,
         marks: _Marks,
         program: Program,
-        sources: Sequence[int],
+        sources: Sequence[int] | None,
         destinations: Sequence[int],
         selections: Sequence[tuple[int, _Ints | None, _Ints | None]],
         pages: tuple[int, int, int],
@@ -134,6 +134,9 @@ class Event:
         dst_ties: _Ties,
         streams: Sequence[tuple[int, int, int]],
         /,
+    ) -> None: ...
+    def supply(
+        self, count: int, addresses: Sequence[int], streams: Sequence[tuple[int, int, int]], /
     ) -> None: ...
     def bind_taken(self, timeout: float, taken: Taken, /) -> None: ...
     def connect(self, timeout: float, program: Program, /) -> None: ...

@@ -33,8 +33,11 @@ def used_slot(me):
 
 # name: (the error, words of its explanation, the wrong leaf)
 WRONG_SOURCES = {
-    "numpy": (TypeError, "device_put", lambda me: VALUES),
-    "scalar": (TypeError, "float", lambda me: 1.5),
+    "numpy of another dtype": (ValueError, "astype", lambda me: VALUES.astype(np.int64)),
+    "scalar": (TypeError, "np.asarray", lambda me: 1.5),
+    "function": (TypeError, "callable", lambda me: len),
+    "sharding": (TypeError, "only a destination", lambda me: me.sharding([0])),
+    "object": (TypeError, "None on both sides", lambda me: object()),
     "deleted": (ValueError, "deleted", lambda me: deleted(me.array(VALUES, 0))),
     "spec of local shards": ((TypeError, ValueError), "Array", lambda me: me.spec(VALUES, 0)),
     "slot": (TypeError, "Slot", lambda me: jax_xhost.reserve(me.spec(VALUES, 0))),

@@ -54,6 +54,10 @@ class Event {
   std::pair<uint64_t, uint64_t> Progress() const;
   Outcome Bind(JaxXhost_Spec spec) const;
   std::string PeerSide() const;
+  Outcome Supply(const Bytes& bytes) const {
+    void* address = const_cast<char*>(bytes.data());
+    return Outcome::Of(Api().Event_Supply(get(), &address, 1, nullptr, 0));
+  }
   JaxXhost_Event* get() const { return event_.get(); }
 
  private:

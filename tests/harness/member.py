@@ -128,6 +128,7 @@ class Member:
                 arrays, dsts, src_index=src_index, dst_index=dst_index, **options
             )
         if _elsewhere(arrays):
+            options = {k: v for k, v in options.items() if k not in ("convert", "budget")}
             return self.link.receive(dsts, index=dst_index, **options)
         assert _elsewhere(dsts), "over a link, one side must be in the other job"
         options.pop("accumulate", None)

@@ -4,7 +4,7 @@ import contextlib
 
 from jax_xhost._base import _compat
 from jax_xhost._memory import _backends
-from jax_xhost._runtime import _job, _repeats
+from jax_xhost._runtime import _job_scope, _repeats
 
 _plain_init = _repeats.Repeats.__init__
 
@@ -16,8 +16,9 @@ def _primed_init(repeats):
     def learn_and_take(arrays, dsts, *rest):
         with contextlib.suppress(TypeError, ValueError):  # The real call will raise it again.
             if _compat.not_tracing():
-                call, sources, leaves = _job._JOB.describe(arrays, dsts, (None, None, 0, False))
-                if not _backends.find_memory(call.src, sources, call.dst, leaves)[2]:
+                options = None, None, 0, False, None, None
+                call, sources, leaves, stream = _job_scope.JOB.describe(arrays, dsts, options)
+                if not stream and not _backends.find_memory(call.src, sources, call.dst, leaves)[2]:
                     repeats.learn(call, sources, leaves)
         return take(arrays, dsts, *rest)
 

@@ -117,7 +117,10 @@ typedef enum {
   JaxXhost_AddComplex = 4, /* 64 or 128 bits. */
   JaxXhost_AddByTable = 5, /* Up to 8 bits: old + new is table[old * 256 + new]. */
   /* Sources in host memory only: not read after CrossHostTransferBuffers returns. */
-  JaxXhost_Snapshot = 6
+  JaxXhost_Snapshot = 6,
+  /* Sources only, since version 2: `data` is no address but a number from 1 up, that of the address
+   * which Event_Supply will bring. Specs leave in order, each as soon as it has its memory. */
+  JaxXhost_Supplied = 7
 } JaxXhost_Mode;
 
 /* One end of a spec. Ignored if its device belongs to another process. */
@@ -136,7 +139,7 @@ typedef struct JaxXhost_Memory {
 
 /* A send, a receive, or (with both devices in this process) a copy. Between two processes, specs
  * pair in order. Copies to one device run in order, after the call's receives, so they may read
- * those. */
+ * those. But copies from JaxXhost_Supplied sources come first, once the receives are agreed. */
 typedef struct JaxXhost_Spec {
   int64_t src_device;
   int64_t dst_device;
@@ -219,7 +222,7 @@ typedef struct JaxXhost_Transfer_Args {
   /* Take the turn on `channels` now, with no specs: Event_Bind brings those. */
   bool bind_later;
   /* With bind_later, for a call that cannot be planned without the peers: opaque bytes for their
-   * Event_PeerSide. All of a call's peers must pass the same ones. */
+   * Event_PeerSide. A call's peers must pass the same ones, though one may append to them. */
   JaxXhost_Bytes side;
   uint64_t expected_bytes; /* With bind_later: what to show as its size meanwhile. */
   bool uncounted;          /* Leave the call out of Session_Stats. */
@@ -234,7 +237,8 @@ typedef enum {
   /* Since version 2. */
   JaxXhost_Met = 4,     /* Every peer has made its call, so Event_PeerSide has an answer. */
   JaxXhost_Awaited = 5, /* A peer has made its call, and wants to send; or none sends to it. */
-  JaxXhost_Agreed = 6   /* Every peer has agreed, so the call needs no more of their callers. */
+  JaxXhost_Agreed = 6,  /* Every peer has agreed, so the call needs no more of their callers. */
+  JaxXhost_Drained = 7  /* No source that has been supplied so far is read any more. */
 } JaxXhost_Stage;
 
 /* Add to a stage to have the wait give up early while Session_Collect has a call to bind. */
@@ -326,10 +330,14 @@ typedef struct JaxXhost_Extension {
   /* Gives a bind_later call its memory, or its refusal. Of `args` it reads the dependencies, specs,
    * description, pages, ties and refusal. It does nothing to a call that is bound or released. */
   JaxXhost_Error* (*Event_Bind)(JaxXhost_Event* event, const JaxXhost_Transfer_Args* args);
-  /* Fails a call that is yet to be bound, and its channels, with a JaxXhost_Code. */
+  /* Fails a call that is yet to be bound or has supplied sources, with a JaxXhost_Code. */
   void (*Event_Fail)(JaxXhost_Event* event, int32_t code, const char* message);
-  /* Once Met, and until it is bound: the `side` that the peers passed. */
+  /* Once Met, and until it is bound: the longest `side` that the peers passed. */
   void (*Event_PeerSide)(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context);
+  /* Appends to the addresses of a bound call's JaxXhost_Supplied sources. They must stay valid
+   * until JaxXhost_Drained. The dependencies are JaxXhost_SendAfterStream ones. */
+  JaxXhost_Error* (*Event_Supply)(JaxXhost_Event* event, void* const* addresses, size_t count,
+                                  const JaxXhost_Dependency* dependencies, size_t num_dependencies);
 } JaxXhost_Extension;
 
 /* The table alone, without a PJRT plugin behind it. */

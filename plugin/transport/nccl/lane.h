@@ -25,6 +25,13 @@ struct Task {
   std::shared_ptr<Event> done;
   size_t next_piece = 0;
   uint64_t next_byte = 0;
+  uint64_t supplied = 0;    // Of the parcel's bytes.
+  std::vector<Mark> after;  // What the stream is yet to wait for.
+
+  bool starved() const {
+    return next_piece < pieces.size() &&
+           parcel->payload.pieces()[pieces[next_piece]].start >= supplied;
+  }
 };
 
 // It never blocks: Step does what can be done now. One thread at a time.

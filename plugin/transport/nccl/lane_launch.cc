@@ -21,7 +21,7 @@ Lane::Batch Lane::PlanBatch(const std::shared_ptr<Task>& task) const {
   const Parcel& parcel = *task->parcel;
   bool discards = parcel.payload.closed();
   uint64_t staged = 0;
-  while (task->next_piece < task->pieces.size() && batch.group.size() < kMaxGroup &&
+  while (task->next_piece < task->pieces.size() && !task->starved() && batch.group.size() < kMaxGroup &&
          batch.before.size() < kMaxGroup) {
     size_t index = task->pieces[task->next_piece];
     const Region& region = parcel.payload.pieces()[index].region;
@@ -60,7 +60,7 @@ Lane::Batch Lane::PlanBatch(const std::shared_ptr<Task>& task) const {
 // The stream waits for the dependencies before any group opens.
 Failure Lane::Begin(Task& task) {
   bool waits = false;
-  for (const Mark& mark : task.parcel->after) {
+  for (const Mark& mark : std::exchange(task.after, {})) {
     if (mark.device != device_ && direction_ != Direction::kLocal) continue;
     XHOST_TRY(XHOST_CUDA(cuStreamWaitEvent, stream_->get(), mark.event->get(), 0));
     waits = true;
@@ -109,9 +109,10 @@ Failure Lane::Launch(Time now) {
       for (const auto& held_up : waiting_) Raise(*held_up, Parcel::kEnqueued);
       return {};
     }
+    if (!batch_ && task->starved()) return {};
     changed_ = true;
     if (!batch_) {
-      if (task->next_piece == 0 && task->next_byte == 0) XHOST_TRY(Begin(*task));
+      XHOST_TRY(Begin(*task));
       batch_ = PlanBatch(task);
     }
 

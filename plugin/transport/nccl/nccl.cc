@@ -56,7 +56,18 @@ class NcclTransport final : public DeviceTransport {
   }
 
   void Submit(std::shared_ptr<Parcel> parcel) override {
-    Post([=, this] { Split(parcel); });
+    Post([=, this, supplied = parcel->sources().supplied()] { Split(parcel, supplied); });
+  }
+
+  void Extend(std::shared_ptr<Parcel> parcel, uint64_t, std::vector<Mark> after) override {
+    Post([=, this, supplied = parcel->sources().supplied()] {
+      auto found = parcels_.find(parcel->ticket);
+      if (found == parcels_.end()) return;
+      for (auto& [lane, task] : found->second.tasks) {
+        task->supplied = supplied;
+        task->after.insert(task->after.end(), after.begin(), after.end());
+      }
+    });
   }
 
   void Abort(const std::shared_ptr<Parcel>& parcel, const Error& why) override {
@@ -65,9 +76,11 @@ class NcclTransport final : public DeviceTransport {
       if (found == parcels_.end()) return;
       parcel->failed = true;
       for (auto& [lane, task] : found->second.tasks) {
-        // Local copies wait for no peer, so they end by themselves.
-        if (task->stage == Parcel::kFinished || parcel->direction == Direction::kLocal) continue;
-        lane->Abort({JaxXhost_PeerFailed, "its NCCL communicator was aborted: " + why.message});
+        if (parcel->direction == Direction::kLocal) {  // It waits for no peer, so it can just stop.
+          task->pieces.resize(task->next_piece + (task->next_byte > 0));
+        } else if (task->stage != Parcel::kFinished) {
+          lane->Abort({JaxXhost_PeerFailed, "its NCCL communicator was aborted: " + why.message});
+        }
       }
     });
   }
@@ -123,6 +136,7 @@ class NcclTransport final : public DeviceTransport {
   struct Running {
     std::shared_ptr<Parcel> parcel;
     std::vector<std::pair<Lane*, std::shared_ptr<Task>>> tasks;
+    uint64_t reported = 0;  // The bytes that had moved when it last ran out of sources.
   };
 
   void Post(std::function<void()> command) {
@@ -152,7 +166,7 @@ class NcclTransport final : public DeviceTransport {
     return {};
   }
 
-  void Split(const std::shared_ptr<Parcel>& parcel) {
+  void Split(const std::shared_ptr<Parcel>& parcel, uint64_t supplied) {
     std::map<Key, std::vector<size_t>> shares;
     const auto& pieces = parcel->payload.pieces();
     for (size_t i = 0; i < pieces.size(); ++i) {
@@ -174,19 +188,25 @@ class NcclTransport final : public DeviceTransport {
       auto task = std::make_shared<Task>();
       task->parcel = parcel;
       task->pieces = std::move(indices);
+      task->supplied = supplied;
+      task->after = parcel->after;
       lane.Add(task);
       running.tasks.emplace_back(&lane, task);
     }
   }
 
   // A parcel is as far as the last of its tasks. Returns whether it has finished.
-  bool Report(const Running& running) {
+  bool Report(Running& running) {
     Parcel& parcel = *running.parcel;
     Parcel::Stage stage = Parcel::kFinished;
     for (const auto& [lane, task] : running.tasks) {
       stage = std::min(stage, task->stage);
       if (task->failure && !parcel.failed.exchange(true))
         events_.ParcelChanged(parcel.ticket, task->failure);
+      if (parcel.sources().late() && parcel.moved == task->supplied &&
+          std::exchange(running.reported, task->supplied) != task->supplied) {
+        events_.ParcelChanged(parcel.ticket);
+      }
     }
     if (stage == parcel.stage) return false;
     if (stage >= Parcel::kLaunched && parcel.stage < Parcel::kLaunched) {
@@ -218,7 +238,9 @@ class NcclTransport final : public DeviceTransport {
         busy |= entry.lane.busy();
       }
       if (changed) {
-        std::erase_if(parcels_, [this](const auto& entry) { return Report(entry.second); });
+        for (auto running = parcels_.begin(); running != parcels_.end();) {
+          running = Report(running->second) ? parcels_.erase(running) : std::next(running);
+        }
         for (auto& [key, entry] : lanes_) {
           if (entry.lane.failure() && key.direction != Direction::kLocal &&
               !std::exchange(entry.peer_knows, true)) {

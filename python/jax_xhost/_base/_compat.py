@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import config, core, distributed, mesh
+from jax._src import config, core, distributed, mesh, pjit
 from jax._src.array import ArrayImpl
+from jax._src.interpreters import partial_eval
 from jax.sharding import Sharding
 from jaxlib import _jax
 
@@ -71,6 +72,50 @@ def wrap_keys(data: Any, dtype: Any) -> Any:
 def key_shape(dtype: Any) -> tuple[int, ...]:
     """The trailing dimensions, of uint32, that make up one key."""
     return tuple(dtype._impl.key_shape)
+
+
+def origins(traced: Any) -> list[int]:
+    """For each output of `jit(f).trace(...)`, a number that says where its value is made.
+
+    They rise through the program, and are equal for one value. Input `i` of `n` is `i - n`.
+    """
+    jaxpr = traced.jaxpr.jaxpr
+    made = [*jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
+    numbers = dict(zip(map(id, made), itertools.count(-len(jaxpr.invars))))
+    return [numbers.setdefault(id(var), len(numbers)) for var in jaxpr.outvars]
+
+
+def pruned(traced: Any, outputs: Sequence[int]) -> tuple[Callable[..., list[Any]], list[int]]:
+    """A function that makes only these outputs, in this order, and the inputs that it takes."""
+    constants, chosen = traced.jaxpr.consts, set(outputs)
+    jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr.jaxpr)
+    jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [i in chosen for i in range(len(jaxpr.outvars))])
+    kept = list(itertools.compress(constants, used))
+
+    def evaluate(*inputs: Any) -> list[Any]:
+        made = dict(zip(sorted(chosen), core.eval_jaxpr(jaxpr, [], *kept, *inputs), strict=True))
+        return [made[i] for i in outputs]
+
+    return evaluate, [i for i, is_used in enumerate(used[len(constants) :]) if is_used]
+
+
+@functools.cache
+def guard_dispatch() -> None:
+    """Keeps `jit` off its fast path in a process that has none of the program's devices, if an
+    argument is uncommitted, as the first cotangent of `jax.grad` is.
+
+    That path takes the first local device for granted: on the second such call, jax 0.10 crashes
+    and jax 0.12 raises.
+    """
+    get = pjit._get_fastpath_data
+
+    def guarded(executable: Any, tree: Any, args: Any, outputs: Any, *rest: Any) -> Any:
+        remote = any(type(x) is ArrayImpl and not shards(x) for x in (*args, *outputs))
+        if remote and not all(getattr(x, "_committed", False) for x in args):
+            return None
+        return get(executable, tree, args, outputs, *rest)
+
+    pjit._get_fastpath_data = guarded  # type: ignore[assignment,unused-ignore]
 
 
 def borrow_on_host(shards: Iterable[Any]) -> list[object]:

@@ -1,65 +1,20 @@
 """Transfers between two separate jobs."""
 
-import math
+from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _compat
-from jax_xhost._memory._backends import BACKENDS
-from jax_xhost._plan._pages import Index, parse_axis, parse_index
-from jax_xhost._plan._plan import check_addable
+from jax_xhost._link._direction import Direction
 from jax_xhost._runtime import _lifecycle
-from jax_xhost._runtime._call import Call, Channels, Options, parse_accumulate
+from jax_xhost._runtime._call import Options
+from jax_xhost._runtime._convert import DEFAULT_BUDGET
 from jax_xhost._runtime._session import Session
 from jax_xhost._runtime._start import start
 from jax_xhost._runtime._transfer import Transfer
-from jax_xhost._tree import _description, _trees
-from jax_xhost._tree._flatten import flatten
-from jax_xhost._tree._tiling import Ints
-from jax_xhost._tree._trees import Tree
-
-
-class _Direction:
-    """The scope in which the caller describes one side, and all of the other job the other."""
-
-    def __init__(self, sends: bool, first_rank: int, peers: range) -> None:
-        self._sends, self._first_rank = sends, first_rank
-        self._channels = [(peer, sends) for peer in peers]
-
-    def describe(
-        self, arrays: Any, dsts: Any, options: Options
-    ) -> tuple[Call, list[Any], list[Any]]:
-        src_index, dst_index, axis, accumulate = options
-        sends, axis, accumulate = self._sends, parse_axis(axis), parse_accumulate(accumulate)
-        tree, leaves = flatten(arrays, "arrays") if sends else flatten(dsts, "dsts")
-        if accumulate:
-            check_addable(tree.side)
-        if (index := src_index if sends else dst_index) is not None:
-            index = parse_index(index, "index", tree.side, axis, sends or accumulate)
-        ours = _description.Description(
-            _description.shifted(tree.side, self._first_rank), index, axis, accumulate
-        )
-        call = Call(
-            tree if sends else None,
-            None if sends else tree,
-            self._channels,
-            BACKENDS[tree.side.platform],
-            (0, 0),
-            sends and index is not None,
-            None,
-            ours,
-            _description.encode(ours),
-            _local_bytes(tree, index, axis),
-        )
-        return (call, leaves, []) if sends else (call, [], leaves)
-
-    def channels(self, arrays: Any, dsts: Any) -> Channels:
-        return self._channels
-
-    def voters(self, call: Call) -> frozenset[int]:
-        return frozenset(range(jax.process_count()))
+from jax_xhost._tree import _trees
+from jax_xhost._tree._rows import Axis, Index
 
 
 class Link:
@@ -71,8 +26,8 @@ class Link:
 
     def __init__(self, session: Session, first_rank: int, peers: range) -> None:
         self._session, self._peers = session, peers
-        self._outward = _Direction(True, first_rank, peers)
-        self._inward = _Direction(False, first_rank, peers)
+        self._outward = Direction(True, session.here, first_rank, peers)
+        self._inward = Direction(False, session.here, first_rank, peers)
 
     @property
     def peer(self) -> str:
@@ -89,29 +44,34 @@ class Link:
         arrays: Any,
         *,
         index: Index | None = None,
-        axis: int = 0,
+        axis: Axis = 0,
+        convert: Callable[[Any], Any] | None = None,
+        budget: float = DEFAULT_BUDGET,
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Starts to send the arrays, or their entries at `index`. The transfer's result is None."""
+        """Starts to send the arrays, or their entries at `index`. The transfer's result is None.
+
+        With `convert` it sends that function's result, and waits for the peer whenever `budget`
+        bytes of that are on one device.
+        """
         with TraceAnnotation("jax_xhost.send"):
-            return self._start(
-                self._outward, arrays, None, (index, None, axis, False), tag, timeout
-            )
+            options = index, None, axis, False, convert, budget
+            return self._start(self._outward, arrays, None, options, tag, timeout)
 
     def receive(
         self,
         dsts: Any,
         *,
         index: Index | None = None,
-        axis: int = 0,
+        axis: Axis = 0,
         accumulate: bool = False,
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
         """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
         with TraceAnnotation("jax_xhost.receive"):
-            options = None, index, axis, accumulate
+            options = None, index, axis, accumulate, None, None
             return self._start(self._inward, None, dsts, options, tag, timeout)
 
     def close(self) -> None:
@@ -129,7 +89,7 @@ class Link:
         return f"<Link to {self.peer}, {size}, {'closed' if self.closed else 'open'}>"
 
     def _start(
-        self, scope: _Direction, arrays: Any, dsts: Any, options: Options, tag: Any, timeout: Any
+        self, scope: Direction, arrays: Any, dsts: Any, options: Options, tag: Any, timeout: Any
     ) -> Transfer:
         if not _compat.not_tracing():
             raise _trees.refuse_tracing("Link.send" if scope is self._outward else "Link.receive")
@@ -137,18 +97,3 @@ class Link:
         if self._session.closed:
             raise ValueError("this link is closed; connect again")
         return start(self._session, scope, arrays, dsts, options, tag, timeout, None, False)
-
-
-def _local_bytes(tree: Tree, index: Ints | None, axis: int) -> int:
-    """An estimate, for `progress()` before there is a plan."""
-    if index is None:
-        return tree.side.local_bytes
-    return sum(
-        math.prod(leaf.shard_shape)
-        * len(leaf.devices)
-        * leaf.bits
-        * len(index)
-        // (8 * leaf.shape[axis % leaf.ndim])
-        for leaf in tree.side.leaves
-        if not leaf.empty
-    )

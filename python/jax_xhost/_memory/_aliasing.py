@@ -34,7 +34,7 @@ def destination_ties(
     firsts: dict[Any, int] = {}
     ties = []
     for i, (identity, memory) in enumerate(_identities(dst, dsts)):
-        if dst.kinds[i] is SPEC:
+        if dst.kinds[i] is SPEC or dst.side.leaves[i].host:
             continue
         for address in memory:
             if src and address in readers:
@@ -55,6 +55,17 @@ def destination_ties(
                 f"object and the same destination object for both."
             )
     return ties
+
+
+def check_apart(dst: Tree, dsts: list[Any], src: Tree, sources: list[Any]) -> None:
+    """For sources that are read by a program, after the destinations have been consumed."""
+    read = set(_compat.addresses(src.held_shards(sources)))
+    for i, (_, memory) in enumerate(_identities(dst, dsts)):
+        if read.intersection(memory):
+            raise ValueError(
+                f"{dst.side.name(i)} of dsts shares memory with a leaf of arrays, which convert "
+                f"would read too late; give it its own, as with jnp.copy or reserve"
+            )
 
 
 def any_shared(addresses: list[int], dsts: list[Any]) -> bool:

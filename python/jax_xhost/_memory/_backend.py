@@ -89,3 +89,4 @@ class Backend(NamedTuple):
     warm_up: Callable[[Core, Tree, list[Any]], None]  # Given the destinations.
     cuda: bool  # What to tell the core of its addresses.
     copies_lent: bool  # Whether an array that is still being sent can be claimed, by a copy.
+    awaits_sources: bool  # Whether borrowing blocks until they have been computed.

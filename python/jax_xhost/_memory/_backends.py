@@ -8,8 +8,7 @@ from jax_xhost._memory import _aliasing, _cpu, _cuda
 from jax_xhost._memory._backend import Held
 from jax_xhost._tree._trees import Tree
 
-# A tree without leaves has no platform.
-BACKENDS = {None: _cpu.BACKEND, "cpu": _cpu.BACKEND, "cuda": _cuda.BACKEND}
+BACKENDS = {"cpu": _cpu.BACKEND, "cuda": _cuda.BACKEND}
 
 
 def find_memory(

@@ -1,6 +1,5 @@
 """The backend for host memory, which the core reads and writes directly."""
 
-import functools
 import itertools
 import math
 import mmap
@@ -13,14 +12,9 @@ from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Hel
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._plan import Plan, plan_call
 from jax_xhost._tree._description import Description
-from jax_xhost._tree._leaf import Side
+from jax_xhost._tree._leaf import subset
 
 _MAP_NORESERVE = 0x4000
-
-
-@functools.lru_cache(maxsize=64)
-def _subset(side: Side, members: tuple[int, ...]) -> Side:
-    return Side(tuple(side.paths[i] for i in members), tuple(side.leaves[i] for i in members))
 
 
 class _Sources(Sources):
@@ -43,24 +37,25 @@ class _Sources(Sources):
 
     def detach(self, description: Description) -> None:
         """A copy has its shard's size and layout, but only written pages become resident."""
-        side, index, axis, _ = description
+        side, (owners, indices), axes = description[:3]
         members = tuple(i for i in side.held if self.gathers or not side.leaves[i].borrowable)
         if not members:
             return
         chosen = set(members)
-        owners = [i for i in side.held for _ in side.leaves[i].devices]
+        leaves = [i for i in side.held for _ in side.leaves[i].devices]
         copies = {}
-        for place, i in enumerate(owners):
+        for place, i in enumerate(leaves):
             if i in chosen:
                 size = math.prod(side.leaves[i].shard_shape) * side.leaves[i].bits // 8 + 1
                 flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
                 copies[place] = np.frombuffer(mmap.mmap(-1, size, flags), np.uint8)
         moved = {place: copy.ctypes.data for place, copy in copies.items()}
 
-        part = _subset(side, members)
-        plan = plan_call(part, part, self._core.here, axis, self.gathers, False, False, "process")
-        unique = None if index is None else np.unique(index)
-        pages = plan.plain_pages or plan.axis.select(unique, unique, False, plan.selectors)
+        part, owners = subset(side, members), owners and tuple(owners[i] for i in members)
+        axes = axes if isinstance(axes, int) else tuple(axes[i] for i in members)
+        plan = plan_call(part, part, self._core.here, axes, (owners, owners), scope="process")
+        unique = list(map(np.unique, indices))
+        pages = plan.plain_pages or plan.pager.select(unique, unique)
         originals = [self._addresses[place] for place in moved]
         event = _native.Event(self._core.native, 0, b"", None, False)
         try:
@@ -91,4 +86,5 @@ BACKEND = Backend(
     warm_up=lambda core, tree, leaves: None,
     cuda=False,
     copies_lent=True,
+    awaits_sources=True,
 )

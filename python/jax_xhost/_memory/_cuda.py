@@ -31,6 +31,7 @@ from jax_xhost._plan._plan import Plan
 from jax_xhost._tree import _placement
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import Leaf
+from jax_xhost._tree._rows import axis_of
 from jax_xhost._tree._tiling import Ints
 from jax_xhost._tree._trees import SPEC, Tree
 
@@ -132,7 +133,7 @@ def _boxes(
         start = tuple(row[offset] // s % n for s, n in zip(strides, leaf.shard_shape, strict=True))
         extents, axis, chosen = row[EXTENTS:], leaf_plan.axis, None
         if axis is not None:
-            count, *both = pages.selections[plan.first_selectors[leaf_plan] + row[SELECTION]]
+            count, *both = pages.selections[plan.first_selectors[index] + row[SELECTION]]
             chosen = both[not source]
             extents[axis] = leaf.shard_shape[axis] if count else 0
         yield row[buffer], Box(start, tuple(extents), axis or 0, chosen) if all(extents) else None
@@ -161,12 +162,12 @@ class _Sources(Sources):
 
     def detach(self, description: Description) -> None:
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
-        side, index, axis, _ = description
+        side, rows, axes = description[:3]
         found: dict[tuple[int, int], tuple[Any, Callable[[Ints], Ints] | None]] = {}
         for i in side.held:
-            leaf = side.leaves[i]
+            leaf, index, axis = side.leaves[i], rows.of(i), axis_of(axes, i)
             for place, shard in enumerate(plain_shards(self._tree.plain(self._leaves, i))):
-                if leaf.empty or (index is None and leaf.borrowable):
+                if leaf.empty or (leaf.borrowable and not self.gathers):
                     # A second handle, which `delete()` on the user's array leaves alone.
                     found[i, place] = shard.addressable_data(0), None
                     if not leaf.empty:
@@ -314,4 +315,6 @@ def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
             hand_back_program.lower([shards[m] for m in members]).compile()
 
 
-BACKEND = Backend(_Sources, _Destinations, _warm_up, cuda=True, copies_lent=False)
+BACKEND = Backend(
+    _Sources, _Destinations, _warm_up, cuda=True, copies_lent=False, awaits_sources=False
+)

@@ -6,7 +6,7 @@ and gives the result the same memory, unless NumPy or another transfer can see t
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -65,6 +65,37 @@ def allocate_like(shard: Any, size: int) -> Any:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _copier(where: Any) -> Any:
+    def jax_xhost_copy(arrays: list[jax.Array]) -> list[jax.Array]:
+        return list(map(jnp.copy, arrays))
+
+    return jax.jit(jax_xhost_copy, out_shardings=where)
+
+
+def copies(tree: Tree, leaves: list[Any]) -> list[Any]:
+    """Plain copies of the leaves that are held, laid out as they are. It waits for nothing."""
+    arrays: list[Any] = [None] * len(leaves)
+    for where, members in _by_placement(tree, leaves, tree.side.held):
+        originals = [tree.plain(leaves, i) for i in members]
+        made = _compat.call_plainly(_copier(where), tree.side.wide, originals)
+        for i, array in zip(members, made, strict=True):
+            arrays[i] = array
+    return arrays
+
+
+def _by_placement(
+    tree: Tree, leaves: list[Any], members: Iterable[int]
+) -> Iterator[tuple[Any, list[int]]]:
+    groups: dict[Any, list[int]] = {}
+    for i in members:
+        where = placement(tree.plain(leaves, i).sharding, tree.side.leaves[i])
+        groups.setdefault(where, []).append(i)
+    for where, alike in groups.items():
+        for batch in in_batches(alike, lambda i: tree.side.leaves[i].type_text):
+            yield where, batch
+
+
 def in_batches(members: list[int], type_of: Callable[[int], str]) -> list[list[int]]:
     """Whole batches of one type, which repeat and so compile once, and then the remainders."""
     whole: list[int] = []
@@ -83,17 +114,10 @@ class Fence:
 
     def __init__(self, tree: Tree, leaves: list[Any], ties: Ties) -> None:
         tied = {i for i, _ in ties}
-        groups: dict[Any, list[int]] = {}
-        for i in tree.side.held:
-            if tree.kinds[i] is ARRAY and i not in tied:
-                where = placement(tree.plain(leaves, i).sharding, tree.side.leaves[i])
-                groups.setdefault(where, []).append(i)
+        fenced = (i for i in tree.side.held if tree.kinds[i] is ARRAY and i not in tied)
         self._tree, self._ties = tree, ties
-        self.batches: list[tuple[Any, list[int]]] = []
-        for where, members in groups.items():
-            for batch in in_batches(members, lambda i: tree.side.leaves[i].type_text):
-                self.batches.append((_program(where), batch))
-        self._others = [i for i, kind in enumerate(tree.kinds) if kind is not ARRAY]
+        self.batches = [(_program(at), batch) for at, batch in _by_placement(tree, leaves, fenced)]
+        self._others = [i for i, kind in enumerate(tree.kinds) if kind in (SLOT, SPEC)]
         # The results of one program are ready together.
         self._awaited = [members[0] for _, members in self.batches]
         self._awaited += [i for i in self._others if tree.side.leaves[i].devices]

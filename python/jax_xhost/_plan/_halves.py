@@ -1,20 +1,109 @@
-"""The plan of a call whose two sides were described by two jobs."""
+"""The plan of a call, from the descriptions of its two sides."""
 
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax_xhost._base import _abi
+from jax_xhost._plan import _agreement
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._plan import Plan, plan_call
 from jax_xhost._tree._description import Description
-from jax_xhost._tree._tiling import Place
+from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, VALUE, Side
+from jax_xhost._tree._rows import Axes, axis_of
+from jax_xhost._tree._tiling import Place, Tiling
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    pages: Pages
+    dst: Side  # Its host leaves have their sources' types, and a device in each receiving process.
+    arrivals: dict[int, Any] | None  # By host leaf of `src`, its manifest's entry. For receivers.
 
 
 def plan_halves(
-    src: Description, dst: Description, here: Place, gathers: bool
-) -> tuple[Plan, Pages]:
-    """Raises if the two do not fit."""
-    axes = [half.axis for half in (src, dst) if half.rows is not None]
-    if len(set(axes)) > 1:
-        raise ValueError(f"the sender passed axis={src.axis} and the receiver axis={dst.axis}")
-    axis = axes[0] if axes else 0
-    plan = plan_call(src.side, dst.side, here, axis, bool(axes), gathers, dst.accumulate, "link")
-    return plan, plan.plain_pages or plan.axis.select(
-        src.rows, dst.rows, dst.accumulate, plan.selectors
-    )
+    src: Description,
+    dst: Description,
+    here: Place,
+    gathers: bool,
+    entries: Sequence[Any] = (),
+    link_receivers: frozenset[int] | None = None,
+) -> Planned:
+    """Raises if the two do not fit. `entries` are from the manifest that `src.side` goes by."""
+    scope, axes = ("link", _common_axes(src, dst)) if link_receivers else ("job", src.axes)
+    side, arrivals = dst.side, None
+    if src.side.host or side.host:
+        receivers = link_receivers or side.processes
+        side = _settled(src.side, side, receivers, here.rank)
+        if here.rank in receivers:
+            arrivals = dict(zip(src.side.host, entries, strict=True))
+    owners = src.rows.owners, dst.rows.owners
+    plan = plan_call(src.side, side, here, axes, owners, gathers, dst.accumulate, src.order, scope)
+    pages = plan.plain_pages or plan.pager.select(src.rows.values, dst.rows.values)
+    return Planned(plan, pages, side, arrivals)
+
+
+def plan_for_any_index(src: Side, dst: Side, here: Place, order: tuple[int, ...]) -> Plan:
+    """One that uses the devices which the call may, whatever its indices turn out to be."""
+    if src.host or dst.host:
+        dst = _settled(src, dst, dst.processes, here.rank)
+    differing = _agreement.differing_axes(src, dst)
+    if all(axis is None for axis in differing):
+        return plan_call(src, dst, here, 0, ((), ()), False, False, order, "job")
+    owners = tuple(-1 if axis is None else 0 for axis in differing)
+    return plan_call(src, dst, here, tuple(axis or 0 for axis in differing), (owners, owners))
+
+
+def _common_axes(src: Description, dst: Description) -> Axes:
+    """A job's axis counts only for the leaves to which it gives an index."""
+    if not (src.rows.owners or dst.rows.owners):
+        return 0
+    _agreement.check_paths(src.side, dst.side)
+    return _merged(src.side, src.axes, src.rows.owners, dst.axes, dst.rows.owners)
+
+
+@functools.lru_cache(maxsize=256)
+def _merged(
+    side: Side, src: Axes, src_owners: tuple[int, ...], dst: Axes, dst_owners: tuple[int, ...]
+) -> Axes:
+    axes = []
+    for i in range(len(side.leaves)):
+        ends = (src, src_owners), (dst, dst_owners)
+        given = [axis_of(each, i) for each, owners in ends if owners and owners[i] >= 0] or [0]
+        if given[0] != given[-1]:
+            raise ValueError(
+                f"for {side.name(i)}, the sender passed axis={given[0]} and the receiver "
+                f"axis={given[-1]}"
+            )
+        axes.append(given[0])
+    return axes[0] if len(set(axes)) == 1 else tuple(axes)
+
+
+@functools.lru_cache(maxsize=256)
+def _settled(src: Side, dst: Side, receivers: frozenset[int], rank: int) -> Side:
+    _agreement.check_paths(src, dst)
+    leaves = list(dst.leaves)
+    holders = (tuple(process << _abi.PROCESS_SHIFT for process in sorted(receivers)),)
+    for i in {*src.host, *dst.host}:
+        s, d = src.leaves[i], dst.leaves[i]
+        if (s is CALLABLE) != (d is CALLABLE):
+            raise TypeError(
+                f"{src.name(i)} is a callable on one side only; callables are not sent, so give "
+                f"both sides one there, or neither"
+            )
+        if s is VALUE and not d.host:
+            raise TypeError(
+                f"{src.name(i)} is a Python value in arrays but a jax.Array in dsts; make the "
+                f"destination a Python value too, or the source np.asarray(value, '{d.dtype}')"
+            )
+        if d is HOST_LEAF and not s.host and s.shape:
+            raise TypeError(
+                f"{src.name(i)} is a jax.Array in arrays but a host leaf in dsts, which takes only "
+                f"scalar ones; make the destination a jax.Array or, inside a job, a sharding"
+            )
+        if d is HOST_LEAF:
+            tiling, local = Tiling((1,) * len(s.shape), holders), (0,) * (rank in receivers)
+            moved = dataclasses.replace(s, tiling=tiling, devices=local, order=None, host=True)
+            leaves[i] = s if s is VALUE else moved
+    return Side(dst.paths, tuple(leaves))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from jax_xhost import _native
 from jax_xhost._base import _abi
 from jax_xhost._plan import _agreement
-from jax_xhost._plan._pages import Axis, Pages
+from jax_xhost._plan._pages import Pager, Pages, Paging
 from jax_xhost._plan._pieces import (
     DST_BUFFER,
     EXTENTS,
@@ -23,6 +24,7 @@ from jax_xhost._plan._pieces import (
     strides_of,
 )
 from jax_xhost._tree._leaf import Leaf, Side
+from jax_xhost._tree._rows import Axes, axis_of
 from jax_xhost._tree._tiling import Place
 
 
@@ -41,14 +43,21 @@ class LeafPlan:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     leaves: list[LeafPlan]
+    first_selectors: list[int]  # By leaf: where its own are among the pages' selections.
     channels: list[tuple[int, bool]]
-    selectors: list[Selector]  # Those of each distinct leaf plan, one after the other.
-    first_selectors: dict[LeafPlan, int]
-    axis: Axis
+    pager: Pager
     plain_pages: Pages | None  # If the call has no index here.
     accumulate: bool
     cuda: bool
     program: _native.Program
+
+    def part(self, members: tuple[int, ...]) -> "Plan":
+        """For a backend that is given only these leaves."""
+        return dataclasses.replace(
+            self,
+            leaves=[self.leaves[i] for i in members],
+            first_selectors=[self.first_selectors[i] for i in members],
+        )
 
 
 def channels_of(
@@ -79,9 +88,9 @@ def _addition(name: str, bits: int) -> tuple[int, bytes]:
 
 def check_addable(dst: Side) -> None:
     for i, leaf in enumerate(dst.leaves):
-        if leaf.dtype == "bool" or leaf.dtype.startswith("key<"):
+        if leaf.host or leaf.dtype == "bool" or leaf.dtype.startswith("key<"):
             raise TypeError(
-                f"accumulate=True cannot add {dst.name(i)}, of dtype {leaf.dtype}; it adds "
+                f"accumulate=True cannot add {dst.name(i)} ({leaf.dtype}); it adds arrays of "
                 f"integers, floats and complex numbers, so send that leaf in a call of its own"
             )
 
@@ -95,7 +104,7 @@ def _plan_leaf(
     src_mode, (dst_mode, table) = _abi.COPY, (_abi.COPY, b"")
     src_packed = dst_packed = False
     src_buffers, dst_buffers = len(src.devices), len(dst.devices)
-    if src.platform == "cpu":
+    if src.platform != "cuda":
         src_mode = _abi.SNAPSHOT if gathers or not src.borrowable else _abi.COPY
         if accumulate and dst.devices:
             dst_mode, table = _addition(dst.dtype, dst.bits)
@@ -135,56 +144,73 @@ def plan_call(
     src: Side,
     dst: Side,
     here: Place,
-    axis: int,
-    indexed: bool,
-    gathers: bool,
-    accumulate: bool,
+    axes: Axes = 0,
+    owners: tuple[tuple[int, ...], tuple[int, ...]] = ((), ()),
+    gathers: bool = False,
+    accumulate: bool = False,
+    order: tuple[int, ...] = (),
     scope: str = "job",
 ) -> Plan:
     """Raises if the two sides do not fit.
 
+    The sources' buffers are numbered in the order of travel. The destinations' are in the order of
+    the paths, with those of host leaves last.
+
     Args:
-        indexed: Whether this process was given any index.
+        owners: Of each side's `Rows`, as far as this process was given them.
         gathers: Whether the sources are to be read during the call only.
+        order: In which the leaves travel, if not in that of their paths.
         scope: "job"; "link", where both indices are known and adding is the receiver's affair; or
             "process", for copies that concern no peer.
     """
     _agreement.check_paths(src, dst)
-    paged = _agreement.check_leaves(src, dst, axis, indexed, peer_may_index=scope == "job")
-    if accumulate:
-        check_addable(dst)
-    options = f"axis={axis}" + (f", accumulate={accumulate}" if scope == "job" else "")
-    description = _agreement.describe(src, dst, options)
-
+    held = (bool(src.held), bool(dst.held)) if scope == "job" else (True, True)
     leaves: list[LeafPlan] = []
-    entries = []
-    selectors: list[Selector] = []
-    first_selectors: dict[LeafPlan, int] = {}
-    first_src = first_dst = 0
+    pagings: dict[Paging, tuple[int, int]] = {}  # Its number, and its first leaf.
+    selectors: list[tuple[int, Selector]] = []
+    known: dict[tuple[int, LeafPlan], int] = {}
+    paging_of, first_selectors = [], []
     # Leaves of one size take their replicas in turn, and each size starts at another.
     salts: dict[tuple[int, ...], int] = collections.defaultdict(lambda: len(salts))
-    for s, d in zip(src.leaves, dst.leaves, strict=True):
-        leaf_axis = s.axis(axis) if paged else None
-        salts[s.shape] += 1
-        salt = salts[s.shape] % overlaps_of(s, d, here, leaf_axis).period
-        leaf = _plan_leaf(s, d, here, leaf_axis, salt, gathers, accumulate)
-        if leaf not in first_selectors:
-            first_selectors[leaf] = len(selectors)
-            selectors += leaf.pieces.selectors
-        leaves.append(leaf)
-        entries.append((leaf.program, first_src, first_dst, first_selectors[leaf]))
-        first_src += leaf.src_buffers
-        first_dst += leaf.dst_buffers
+    src_owners, dst_owners = (each or [-1] * len(src.leaves) for each in owners)
+    for i, (s, d) in enumerate(zip(src.leaves, dst.leaves, strict=True)):
+        axis, indices = axis_of(axes, i), (src_owners[i], dst_owners[i])
+        paging = _agreement.check_leaf(src, dst, i, axis, indices, not all(held))
+        leaf_axis, number, salt = s.axis(axis) if paging.paged else None, -1, 0
+        if not s.host:  # Whose shapes not every process knows, so nothing else may depend on them.
+            paging_of.append(number := pagings.setdefault(paging, (len(pagings), i))[0])
+            salts[s.shape] += 1
+            salt = salts[s.shape] % overlaps_of(s, d, here, leaf_axis).period
+        leaves.append(leaf := _plan_leaf(s, d, here, leaf_axis, salt, gathers, accumulate))
+        if (number, leaf) not in known:
+            known[number, leaf] = len(selectors)
+            selectors += [(number, selector) for selector in leaf.pieces.selectors]
+        first_selectors.append(known[number, leaf])
+    _agreement.check_platforms(src, dst)
+    if accumulate:
+        check_addable(dst)
 
+    options = f", accumulate={accumulate}" if scope == "job" else ""
+    description = _agreement.describe(src, dst, axes, options, order)
     channels = [] if scope == "process" else channels_of(src.processes, dst.processes, here.rank)
     cuda = src.platform == "cuda"
-    along = Axis(
-        src, dst, axis, _agreement.axis_is_split(src, dst, axis), both_known=scope != "job"
-    )
-    pages = None
-    if not indexed:
-        pages = along.select(None, None, accumulate, selectors) if paged else along.whole()
+    firsts = [(paging, first) for paging, (_, first) in pagings.items()]
+    pager = Pager(src, held, firsts, np.array(paging_of, np.int64), selectors)
+    pages = None if any(owners) else pager.select((), ())
+    entries = _entries(leaves, first_selectors, dst, order)
     program = _native.Program(entries, channels, description, cuda)
-    return Plan(
-        leaves, channels, selectors, first_selectors, along, pages, accumulate, cuda, program
-    )
+    return Plan(leaves, first_selectors, channels, pager, pages, accumulate, cuda, program)
+
+
+def _entries(
+    leaves: list[LeafPlan], first_selectors: list[int], dst: Side, order: tuple[int, ...]
+) -> list[tuple[_native.LeafProgram, int, int, int, int]]:
+    read = order or range(len(leaves))
+    written = sorted(range(len(leaves)), key=lambda i: dst.leaves[i].host)
+    first_src = itertools.accumulate((leaves[i].src_buffers for i in read), initial=0)
+    starts = itertools.accumulate((leaves[i].dst_buffers for i in written), initial=0)
+    first_dst = dict(zip(written, starts, strict=False))
+    return [
+        (leaves[i].program, i, first, first_dst[i], first_selectors[i])
+        for i, first in zip(read, first_src, strict=False)
+    ]

@@ -1,19 +1,35 @@
 """A call, once its trees have been described."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from jax_xhost._memory._backend import Backend
-from jax_xhost._plan._pages import Pages
-from jax_xhost._plan._plan import Plan
+from jax_xhost._plan._halves import Planned
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._trees import Tree
 
 Channels: TypeAlias = Sequence[tuple[int, bool]]  # A peer, and whether we send to it.
-Planned: TypeAlias = tuple[Plan, Pages]
-# As the user gave them: src_index, dst_index, axis and accumulate.
-Options: TypeAlias = tuple[Any, Any, Any, Any]
+# As the user gave them: src_index, dst_index, axis, accumulate, convert and budget.
+Options: TypeAlias = tuple[Any, Any, Any, Any, Any, Any]
+
+
+class Batch(NamedTuple):
+    """Sources that come into being together."""
+
+    members: tuple[int, ...]  # Its leaves, in the order in which they travel.
+    size: int  # The most bytes that it adds to one device.
+    make: Callable[[], list[Any]]  # Gives their plain arrays.
+
+
+class Stream(NamedTuple):
+    """Sources that follow their call's turn, batch by batch."""
+
+    ready: tuple[int, ...]  # The leaves that exist already, and travel first.
+    batches: Sequence[Batch]
+    budget: float
+    collective: bool = False  # Whether other processes wait for this one to make each batch.
+    unattended: bool = False  # Whether the caller leaves it to a thread.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -26,18 +42,21 @@ class Call:
     backend: Backend
     marks: tuple[int, int]  # The sides of its JaxXhost_Origin.
     gathers: bool
-    planned: Planned | None  # None if that takes the peers' description of their side.
-    description: Description | None = None  # Of our side, for them,
-    side: bytes = b""  # encoded.
+    planned: Planned | None  # None if that takes word from the peers. Then it has the rest:
+    ours: Description | None = None  # Our sources, or else our destinations.
+    side: bytes = b""  # What we tell the peers.
+    # Reads what they tell us, and returns what plans with it. Either step may raise.
+    hear: Callable[[bytes], Callable[[bool], Planned]] | None = None
     size: int = 0  # An estimate of its bytes, until it is planned.
+
+
+Described: TypeAlias = tuple[Call, list[Any], list[Any], Stream | None]
 
 
 class Scope(Protocol):
     """Whom a call is made with: the processes of this job, or those of a linked one."""
 
-    def describe(
-        self, arrays: Any, dsts: Any, options: Options
-    ) -> tuple[Call, list[Any], list[Any]]:
+    def describe(self, arrays: Any, dsts: Any, options: Options) -> Described:
         """Checks the call. Returns it, and each side's leaves in the order of their paths."""
 
     def channels(self, arrays: Any, dsts: Any) -> Channels:

@@ -1,6 +1,8 @@
 """Transfers inside one job."""
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from jax.profiler import TraceAnnotation
@@ -8,17 +10,16 @@ from jax.profiler import TraceAnnotation
 from jax_xhost._base import _abi, _compat, _settings
 from jax_xhost._memory import _aliasing, _fence
 from jax_xhost._memory._backends import BACKENDS
-from jax_xhost._plan._agreement import differing_axis
-from jax_xhost._plan._pages import Index, parse_axis
-from jax_xhost._plan._plan import channels_of, plan_call
+from jax_xhost._plan._halves import plan_for_any_index
 from jax_xhost._runtime import _lifecycle
-from jax_xhost._runtime._call import Call, Channels, Options, parse_accumulate
+from jax_xhost._runtime._convert import DEFAULT_BUDGET
+from jax_xhost._runtime._gradients import differentiable
+from jax_xhost._runtime._job_scope import JOB, describe_sides
 from jax_xhost._runtime._start import start
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._runtime._turn import Turn
 from jax_xhost._tree import _trees
-from jax_xhost._tree._flatten import flatten
-from jax_xhost._tree._placement import place_in_job
+from jax_xhost._tree._rows import Axis, Index
 
 
 def transfer(
@@ -27,20 +28,25 @@ def transfer(
     *,
     src_index: Index | None = None,
     dst_index: Index | None = None,
-    axis: int = 0,
+    axis: Axis = 0,
     accumulate: bool = False,
+    convert: Callable[[Any], Any] | None = None,
+    budget: float = DEFAULT_BUDGET,
     tag: str | None = None,
     timeout: float | None = None,
 ) -> Any:
     """Returns the values of `arrays` in the memory and shardings of `dsts`, which it consumes.
 
     This is `start_transfer(...).result()`. Each process with a shard of either side calls it.
+    Unlike that, it can be differentiated if `dsts` are all shardings or devices.
     """
-    options, session = (src_index, dst_index, axis, accumulate), _lifecycle.job()
+    if not _compat.not_tracing():
+        if accumulate or any(x is not None for x in (src_index, dst_index, convert)):
+            raise _trees.refuse_tracing("transfer")
+        return differentiable(functools.partial(_eagerly, tag, timeout), arrays, dsts)
+    options, session = (src_index, dst_index, axis, accumulate, convert, budget), _lifecycle.job()
     begin = _start_in_span if TraceAnnotation.is_enabled() else start
-    return begin(
-        session, _JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), True
-    ).result()
+    return begin(session, JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), True).result()
 
 
 def start_transfer(
@@ -49,29 +55,42 @@ def start_transfer(
     *,
     src_index: Index | None = None,
     dst_index: Index | None = None,
-    axis: int = 0,
+    axis: Axis = 0,
     accumulate: bool = False,
+    convert: Callable[[Any], Any] | None = None,
+    budget: float = DEFAULT_BUDGET,
     tag: str | None = None,
     timeout: float | None = None,
 ) -> Transfer:
     """Starts to send `arrays` into `dsts`, and returns without waiting for the bytes.
 
-    It waits for a peer only if a channel is full or, on GPU, in two devices' first untagged call.
+    It waits for a peer only if a channel is full, if `convert` makes more than `budget` or, on GPU,
+    in two devices' first untagged call.
 
     Args:
         arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a
-            `jax.ShapeDtypeStruct` with its sharding.
+            `jax.ShapeDtypeStruct` with its sharding. Python and NumPy leaves travel by value.
         dsts: The same paths, with arrays, `Slot`s or `jax.ShapeDtypeStruct`s. They are consumed.
-        src_index: The entries of each source to send, along `axis`. By default, all.
+            A sharding or a device stands for a subtree that is to be allocated there.
+        src_index: The entries of each source to send, along `axis`. By default, all. This, the
+            next and `axis` may each be a dict from path prefix to a value.
         dst_index: Where they go in each destination. By default, everywhere.
         axis: The axis of both indices.
         accumulate: Add to the destinations; `dst_index` may then repeat.
+        convert: A function that `jax.jit` accepts. Its result is sent in place of `arrays`.
+        budget: The most bytes of that result that wait on one device to leave.
         tag: Calls between two processes match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
     """
-    options, session = (src_index, dst_index, axis, accumulate), _lifecycle.job()
+    options, session = (src_index, dst_index, axis, accumulate, convert, budget), _lifecycle.job()
     begin = _start_in_span if TraceAnnotation.is_enabled() else start
-    return begin(session, _JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), False)
+    return begin(session, JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), False)
+
+
+def _eagerly(tag: str | None, timeout: float | None, arrays: Any, dsts: Any) -> Any:
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("transfer")
+    return transfer(arrays, dsts, tag=tag, timeout=timeout)
 
 
 def _start_in_span(*args: Any) -> Transfer:
@@ -79,62 +98,22 @@ def _start_in_span(*args: Any) -> Transfer:
         return start(*args)
 
 
-class _Job:
-    """The scope in which the caller describes both sides, and so can plan at once."""
-
-    def describe(
-        self, arrays: Any, dsts: Any, options: Options
-    ) -> tuple[Call, list[Any], list[Any]]:
-        src_index, dst_index, axis, accumulate = options
-        src, sources = flatten(arrays, "arrays")
-        dst, leaves = flatten(dsts, "dsts")
-        gathers = src_index is not None
-        plan = plan_call(
-            src.side,
-            dst.side,
-            place_in_job(),
-            axis if type(axis) is int else parse_axis(axis),
-            gathers or dst_index is not None,
-            gathers,
-            accumulate is not False and parse_accumulate(accumulate),
-        )
-        pages = plan.plain_pages or plan.axis.select(
-            src_index, dst_index, plan.accumulate, plan.selectors
-        )
-        backend, marks = BACKENDS[src.side.platform], (src.mark, dst.mark)
-        return (
-            Call(src, dst, plan.channels, backend, marks, gathers, (plan, pages)),
-            sources,
-            leaves,
-        )
-
-    def channels(self, arrays: Any, dsts: Any) -> Channels:
-        senders, receivers = _trees.named_processes(arrays), _trees.named_processes(dsts)
-        return channels_of(senders, receivers, place_in_job().rank)
-
-    def voters(self, call: Call) -> frozenset[int]:
-        assert call.src and call.dst
-        senders, receivers = call.src.side.processes, call.dst.side.processes
-        # A process that holds both sides has one answer to give, so then all vote together.
-        groups = [senders | receivers] if senders & receivers else [senders, receivers]
-        return next((group for group in groups if place_in_job().rank in group), frozenset())
-
-
-_JOB = _Job()
-
-
-def warm_up(arrays: Any, dsts: Any) -> None:
+def warm_up(
+    arrays: Any,
+    dsts: Any,
+    *,
+    convert: Callable[[Any], Any] | None = None,
+    budget: float = DEFAULT_BUDGET,
+) -> None:
     """Connects, plans and compiles for a transfer like this one. It consumes and changes nothing.
 
     It waits until each peer has called it too, or has started a transfer.
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("warm_up")
-    session = _lifecycle.job()
-    src, sources = flatten(arrays, "arrays")
-    dst, leaves = flatten(dsts, "dsts")
-    axis = differing_axis(src.side, dst.side)
-    plan = plan_call(src.side, dst.side, session.here, axis or 0, axis is not None, False, False)
+    session, options = _lifecycle.job(), (None, None, 0, False, convert, budget)
+    src, sources, ours, dst, leaves, _ = describe_sides(arrays, dsts, options)
+    plan = plan_for_any_index(src.side, dst.side, session.here, ours.order)
     ties = _aliasing.destination_ties(dst, leaves, src, sources)
     BACKENDS[src.side.platform].warm_up(session, dst, leaves)
     turn = Turn(session, b"", None, True)

@@ -45,7 +45,7 @@ class Repeats:
         src, dst = call.src, call.dst
         if not (src and dst and call.planned) or (src, dst) in self._learnt:
             return
-        plan, pages = call.planned
+        plan, pages, _, _ = call.planned
         if call.backend.cuda or pages.selections or not _qualifies(src, dst):
             return
         if len(self._learnt) >= _MAX_REPEATS:
@@ -78,6 +78,7 @@ def _qualifies(src: Tree, dst: Tree) -> bool:
         src.comparable
         and dst.comparable
         and src.side.borrowable
+        and not src.side.host
         and not (src.key_dtypes or dst.key_dtypes)
         and set(dst.kinds) == {ARRAY}
     )

@@ -5,20 +5,25 @@ The turn is taken as late as it can be, which is together with the memory if the
 
 import math
 import threading
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
+import jax
+
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat, _settings
-from jax_xhost._base._errors import printable
+from jax_xhost._base._errors import TransferError, printable
 from jax_xhost._memory import _backends
+from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations, Sources
-from jax_xhost._plan._halves import plan_halves
+from jax_xhost._plan._halves import Planned
 from jax_xhost._runtime import _lenders
-from jax_xhost._runtime._call import Call, Options, Planned, Scope
+from jax_xhost._runtime._call import Call, Options, Scope
+from jax_xhost._runtime._feed import Feed
 from jax_xhost._runtime._session import Session, reap_all
 from jax_xhost._runtime._transfer import Transfer
-from jax_xhost._tree import _description, _trees
+from jax_xhost._tree import _trees
 
 
 def start(
@@ -35,10 +40,10 @@ def start(
     """With `blocks`, the caller will wait for the result. `caller` is the user's frame."""
     transfer = Transfer(session, scope, b"" if tag is None else _settings.parse_tag(tag), caller)
     transfer._waiters = blocks
-    src_index, dst_index, axis, accumulate = options
-    plain = (
-        src_index is dst_index is None and accumulate is False and type(axis) is int and not axis
-    )
+    src_index, dst_index, axis, accumulate, convert, _ = options
+    plain = src_index is dst_index is convert is None and accumulate is False
+    plain = plain and type(axis) is int and not axis
+    stream = feed = None
 
     def admit(call: Call, written: list[int]) -> None:
         """The last step before the destinations are consumed."""
@@ -63,34 +68,64 @@ def start(
         else:
             if not _compat.not_tracing():
                 raise _trees.refuse_tracing("transfer")
-            call, src_leaves, dst_leaves = scope.describe(arrays, dsts, options)
-            src, dst, shared = _backends.find_memory(call.src, src_leaves, call.dst, dst_leaves)
-            if plain and not shared:
+            call, src_leaves, dst_leaves, stream = scope.describe(arrays, dsts, options)
+            unready = stream and stream.unattended  # Even their addresses would be waited for.
+            src, dst, shared = _backends.find_memory(
+                None if unready else call.src, src_leaves, call.dst, dst_leaves
+            )
+            if plain and not shared and not stream:
                 session.repeats.learn(call, src_leaves, dst_leaves)
             # Sources come first: if their computation has failed, nothing is to be consumed.
-            sources = src and call.backend.borrow(session, src, call.gathers, transfer._loans)
-            if sources and call.planned:
-                sources.expose(*call.planned)
+            sources: Sources | Feed | None = None
+            if stream:
+                sources = feed = Feed(transfer, call, stream, src_leaves)
+            elif src:
+                sources = call.backend.borrow(session, src, call.gathers, transfer._loans)
+                if call.planned:
+                    sources.expose(call.planned.plan, call.planned.pages)
             admit(call, dst.addresses if dst else [])
             if dst and not call.backend.copies_lent:
                 _backends.check_not_lent(dst)
-            destinations = dst and call.backend.claim(session, dst)
+            destinations: Destinations | Arrivals | None = dst and call.backend.claim(session, dst)
+            if dst and dst.tree.side.host and isinstance(destinations, Destinations):
+                destinations = Arrivals(session, call.backend, dst, destinations)
             transfer._call, transfer._destinations = call, destinations
             session.pending[transfer._id] = transfer
             if call.planned:
                 _bind(transfer._event, call, timeout, call.planned, sources, destinations)
             else:
                 _bind_later(transfer, call, timeout, sources, destinations)
+            if feed:
+                transfer._waiters, stream = not unready, None
+                feed.run_unattended(transfer) if unready else feed.run(transfer)
     except BaseException as error:
         if not _compat.not_tracing():  # That is no call, so it takes no turn.
             raise _trees.refuse_tracing("transfer") from None
+        if feed and not stream:
+            _abandon(transfer, feed, error)
+            raise
         consumed = None if transfer._event.bound else transfer._destinations
         transfer._refuse(scope.channels(arrays, dsts), error)
+        if feed and transfer._event.started:
+            feed.fail(error)
+        if stream and stream.collective and isinstance(error, TransferError):
+            for batch in stream.batches:  # Other processes may not have heard of the failure yet.
+                jax.block_until_ready(batch.make())
         if consumed is not None and isinstance(error, ValueError | RuntimeError | MemoryError):
             failure = _abi.SYSTEM, str(error), -1, 0, False
             raise session.report(failure, consumed.as_they_are()) from error
         raise
     return _follow(transfer)
+
+
+def _abandon(transfer: Transfer, feed: Feed, error: BaseException) -> None:
+    """Fails a call whose further sources nobody will make. Raises if it has destinations here."""
+    feed.fail(error)
+    outcome, dst = transfer._wait(_abi.ENDED), transfer._call.dst
+    if isinstance(outcome, tuple):
+        failure = transfer._error(outcome)
+        if dst and dst.side.held and isinstance(error, Exception):
+            raise failure from error
 
 
 def _take_turn(transfer: Transfer, call: Call, timeout: float) -> None:
@@ -105,12 +140,20 @@ def _bind(
     call: Call,
     timeout: float,
     planned: Planned,
-    sources: Sources | None,
-    destinations: Destinations | None,
+    sources: Sources | Feed | None,
+    destinations: Destinations | Arrivals | None,
 ) -> None:
-    plan, pages = planned
-    read, after_sources = sources.expose(plan, pages) if sources else ((), ())
-    written, after_fence = destinations.expose(plan, pages) if destinations else ((), ())
+    plan, pages, _, _ = planned
+    read: Sequence[int] | None
+    after_sources: Sequence[tuple[int, int, int]]
+    if isinstance(sources, Feed):
+        sources.planned, read, after_sources = planned, None, ()
+    else:
+        read, after_sources = sources.expose(plan, pages) if sources else ((), ())
+    if isinstance(destinations, Arrivals):
+        written, after_fence = destinations.expose(planned)
+    else:
+        written, after_fence = destinations.expose(plan, pages) if destinations else ((), ())
     src_ties, dst_ties = sources.ties if sources else (), destinations.ties if destinations else ()
     streams = (*after_sources, *after_fence)
     event.bind(
@@ -122,12 +165,12 @@ def _bind_later(
     transfer: Transfer,
     call: Call,
     timeout: float,
-    sources: Sources | None,
-    destinations: Destinations | None,
+    sources: Sources | Feed | None,
+    destinations: Destinations | Arrivals | None,
 ) -> None:
     """Leaves planning and binding to whichever thread first sees that the peers have called."""
-    event, here, ours = transfer._event, transfer._session.here, call.description
-    assert ours is not None
+    event, ours, hear = transfer._event, call.ours, call.hear
+    assert ours is not None and hear is not None
     lock = threading.RLock()  # A signal handler may wait for the transfer that it has interrupted.
     abandoned = False
 
@@ -138,18 +181,18 @@ def _bind_later(
             text = event.peer_side()
             if event.bound:
                 return
-            code, why = _abi.PEER_FAILED, "the other job broke the protocol"
+            code, why = _abi.PEER_FAILED, "the peer broke the protocol"
             try:
-                theirs = _description.decode(
-                    text, range(call.channels[0][0], call.channels[-1][0] + 1)
-                )
-                code, why = _abi.MISMATCH, "the two jobs disagree"
-                sides = (ours, theirs) if call.src else (theirs, ours)
-                planned = plan_halves(*sides, here, bool(sources and sources.gathers))
+                plan = hear(text)
+                code, why = _abi.MISMATCH, "the two ends disagree"
+                planned = plan(isinstance(sources, Sources) and sources.gathers)
                 code, why = _abi.SYSTEM, "the transfer could not be started"
                 _bind(event, call, timeout, planned, sources, destinations)
+                if isinstance(sources, Feed):
+                    sources.supply()
             except Exception as error:
-                if event.bound:  # It is a signal handler's, and came too late to stop the call.
+                # It may be a signal handler's, and have come too late to stop the call.
+                if event.bound and not isinstance(sources, Feed):
                     raise
                 event.fail(code, printable(f"{why}: {error}"))
 

@@ -10,6 +10,7 @@ from jax_xhost import _native
 from jax_xhost._base import _abi
 from jax_xhost._base._errors import Failure, TransferError, reason_of
 from jax_xhost._base._settings import logger
+from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations
 from jax_xhost._runtime._call import Channels
 from jax_xhost._runtime._session import Session, numbers
@@ -41,7 +42,7 @@ class Turn:
         self._id = number = next(numbers)
         self._event = _native.Event(session.native, number, tag, caller, counted)
         self._loans = _native.Loans(number)
-        self._destinations: Destinations | _native.Taken | None = None
+        self._destinations: Destinations | Arrivals | _native.Taken | None = None
         self._binder: Callable[[], None] | None = None  # While it waits for its peers' side.
         self._returned = self._recorded = False  # Its destinations; its failure.
         self._waiters = 0

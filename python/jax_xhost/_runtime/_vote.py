@@ -24,10 +24,7 @@ def _rounds(voters: frozenset[int], here: Place) -> tuple[Plan, Plan]:
         return Side(("",), (Leaf((len(devices),), 1, "uint8", 8, tiling, "cpu", local),))
 
     each, first, all_ = side(*zip(devices)), side(devices[:1]), side(devices)
-    return (
-        plan_call(each, first, here, 0, False, False, False),
-        plan_call(first, all_, here, 0, False, False, False),
-    )
+    return plan_call(each, first, here), plan_call(first, all_, here)
 
 
 def unanimous(own: bool, voters: frozenset[int], topic: bytes) -> bool:

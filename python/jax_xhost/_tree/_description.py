@@ -14,15 +14,21 @@ import numpy as np
 
 from jax_xhost._base import _abi
 from jax_xhost._base._errors import printable
-from jax_xhost._tree._leaf import Leaf, Side
-from jax_xhost._tree._tiling import Ints, Tiling
+from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, Leaf, Side
+from jax_xhost._tree._rows import NO_ROWS, Axes, Rows, check_rows
+from jax_xhost._tree._tiling import Tiling
 
 
 class Description(NamedTuple):
     side: Side  # With the link's device ids.
-    rows: Ints | None  # Its index.
-    axis: int
-    accumulate: bool
+    rows: Rows = NO_ROWS
+    axes: Axes = 0
+    accumulate: bool = False
+    order: tuple[int, ...] = ()  # In which the leaves travel, if not in that of their paths.
+    manifest: bytes = b""  # Of the host leaves. One process appends it to what all of them say.
+
+
+_WITHOUT_MEMORY = {leaf.text: leaf for leaf in (HOST_LEAF, CALLABLE)}
 
 
 @functools.lru_cache(maxsize=256)
@@ -33,8 +39,10 @@ def shifted(side: Side, first_rank: int) -> Side:
         tiling: Tiling(tiling.grid, tuple(tuple(d + step for d in ids) for ids in tiling.holders))
         for tiling in {leaf.tiling for leaf in side.leaves}
     }
-    moved = {x: dataclasses.replace(x, tiling=tilings[x.tiling]) for x in set(side.leaves)}
-    return Side(side.paths, tuple(moved[leaf] for leaf in side.leaves))
+    moved = {
+        x: dataclasses.replace(x, tiling=tilings[x.tiling]) for x in set(side.leaves) if x.platform
+    }
+    return Side(side.paths, tuple(moved.get(leaf, leaf) for leaf in side.leaves))
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,6 +52,9 @@ def _encode_side(side: Side) -> bytes:
     rows: dict[Any, int] = {}
     numbers = {}
     for x in dict.fromkeys(side.leaves):
+        if x.host:
+            numbers[x] = rows.setdefault(x.text, len(rows))
+            continue
         tiling = tilings.setdefault((x.tiling.grid, x.tiling.holders), len(tilings))
         numbers[x] = rows.setdefault(
             (x.shape, x.ndim, x.dtype, x.bits, tiling, x.platform), len(rows)
@@ -51,10 +62,10 @@ def _encode_side(side: Side) -> bytes:
     return json.dumps([[*tilings], [*rows], side.paths, [numbers[x] for x in side.leaves]]).encode()
 
 
-def encode(description: Description) -> bytes:
-    side, index, axis, accumulate = description
-    pages = "null" if index is None else index.tolist()
-    text = f"[{pages}, {axis}, {accumulate:d}]\n".encode() + _encode_side(side)
+def encode(description: Description, with_manifest: bool) -> bytes:
+    side, (owners, values), axes, accumulate, order, manifest = description
+    options = json.dumps([owners, [v.tolist() for v in values], axes, accumulate, order])
+    text = b"\n".join([options.encode(), _encode_side(side), manifest * with_manifest])
     if len(text) > _abi.MAX_DESCRIPTION_BYTES:
         raise ValueError(
             f"this call's leaves and index take more than {_abi.MAX_DESCRIPTION_BYTES} bytes to "
@@ -91,7 +102,11 @@ def _decode_side(text: bytes, ranks: range) -> Side:
     tiling_rows, leaf_rows, paths, numbers = json.loads(text)
     tilings = [_decode_tiling(grid, holders, ranks) for grid, holders in tiling_rows]
     leaves = []
-    for shape, ndim, dtype, bits, number, platform in leaf_rows:
+    for row in leaf_rows:
+        if type(row) is str:
+            leaves.append(_WITHOUT_MEMORY[row])
+            continue
+        shape, ndim, dtype, bits, number, platform = row
         shape = _integers(shape, 0, 1 << 48, "shape")
         _integers([ndim], 0, len(shape) + 1, "rank")
         _integers([bits], 1, 129, "dtype")
@@ -104,11 +119,20 @@ def _decode_side(text: bytes, ranks: range) -> Side:
     return Side(tuple(paths), tuple(leaves[n] for n in _integers(numbers, 0, len(leaves), "leaf")))
 
 
-def _decode_options(text: bytes) -> tuple[Ints | None, int, bool]:
-    index, axis, accumulate = json.loads(text)
-    _require(type(axis) is type(accumulate) is int, "options")
-    pages = None if index is None else np.array(_integers(index, 0, 1 << 48, "index"), np.int64)
-    return pages, axis, bool(accumulate)
+def _decode_options(text: bytes, count: int) -> tuple[Rows, Axes, bool, tuple[int, ...]]:
+    """For a side of `count` leaves."""
+    owners, values, axes, accumulate, order = json.loads(text)
+    _require(type(values) is list and type(accumulate) is bool, "options")
+    rows = Rows(
+        _integers(owners, -1, len(values), "index"),
+        tuple(np.array(_integers(each, 0, 1 << 48, "index"), np.int64) for each in values),
+    )
+    if type(axes) is not int:
+        axes = _integers(axes, -1 << 31, 1 << 31, "axis")
+        _require(len(axes) == count, "axis")
+    order = _integers(order, 0, count, "order")
+    _require(len(owners) in (0, count) and len(order) == len(set(order)) in (0, count), "options")
+    return rows, axes, accumulate, order
 
 
 _decode_short_options = functools.lru_cache(maxsize=64)(_decode_options)
@@ -116,9 +140,12 @@ _decode_short_options = functools.lru_cache(maxsize=64)(_decode_options)
 
 def decode(text: bytes, ranks: range) -> Description:
     """Of a job whose processes have these ranks in the link."""
-    options, _, side = text.partition(b"\n")
-    decode_options = _decode_short_options if len(options) < 64 else _decode_options
     try:
-        return Description(_decode_side(side, ranks), *decode_options(options))
+        options, leaves, manifest = text.split(b"\n", 2)
+        decode_options = _decode_short_options if len(options) < 64 else _decode_options
+        side = _decode_side(leaves, ranks)
+        description = Description(side, *decode_options(options, len(side.leaves)), manifest)
+        check_rows(side, description.rows, description.axes)
+        return description
     except (TypeError, KeyError, RecursionError) as error:
         raise ValueError("malformed description") from error

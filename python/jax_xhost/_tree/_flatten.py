@@ -13,7 +13,7 @@ import jax
 from jax_xhost._base import _compat
 from jax_xhost._tree import _placement
 from jax_xhost._tree._slot import Slot
-from jax_xhost._tree._trees import Tree, describe
+from jax_xhost._tree._trees import Tree, describe, simple_kind
 
 _MAX_KNOWN = 512
 _MAX_RECENT = 4  # For each key. More find more alternating trees, and make a miss slower.
@@ -107,4 +107,4 @@ def signature(leaf: Any) -> tuple[Any, ...] | None:
     if isinstance(leaf, jax.Array) and not isinstance(leaf, _compat.Tracer):
         data = signature(_compat.key_data(leaf)) if _placement.is_key_dtype(leaf.dtype) else None
         return data and (leaf.dtype, *data)
-    return None
+    return (simple,) if (simple := simple_kind(leaf)) else None

@@ -22,6 +22,7 @@ class Leaf:
     # Known only to the process that holds it.
     devices: tuple[int, ...] = ()  # The indices of its local shards' devices, in their order.
     order: tuple[int, ...] | None = None  # Its dimensions from major to minor, unless row-major.
+    host: bool = False  # Whether users see a Python or NumPy value, and no jax.Array.
 
     @functools.cached_property
     def shard_shape(self) -> tuple[int, ...]:
@@ -35,6 +36,13 @@ class Leaf:
     def type_text(self) -> str:
         return f"{self.dtype} {self.shape[: self.ndim]}"
 
+    @functools.cached_property
+    def text(self) -> str:
+        """What all processes must agree on. A host leaf's type is for one of them to say."""
+        if self.host:
+            return (self if self is CALLABLE else HOST_LEAF).dtype
+        return f"{self.type_text} {self.tiling.text}"
+
     @property
     def borrowable(self) -> bool:
         """Whether DLPack, which is how a source is kept intact, takes its type."""
@@ -42,6 +50,14 @@ class Leaf:
 
     def axis(self, axis: int) -> int | None:
         return axis % self.ndim if -self.ndim <= axis < self.ndim else None
+
+
+# Host leaves without memory: any whose value is not known, one that is no NumPy value and so
+# travels in the call's description, and one that does not travel.
+HOST_LEAF, VALUE, CALLABLE = (
+    Leaf((0,), 1, name, 8, Tiling((1,), ((),)), "", host=True)
+    for name in ("host leaf", "Python value", "callable")
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +75,10 @@ class Side:
     def held(self) -> list[int]:
         """The leaves of which this process has a shard."""
         return [i for i, leaf in enumerate(self.leaves) if leaf.devices]
+
+    @functools.cached_property
+    def host(self) -> list[int]:
+        return [i for i, leaf in enumerate(self.leaves) if leaf.host]
 
     @functools.cached_property
     def unsharded(self) -> bool:
@@ -80,17 +100,22 @@ class Side:
         return sum(math.prod(x.shard_shape) * len(x.devices) * x.bits // 8 for x in self.leaves)
 
     @functools.cached_property
-    def platform(self) -> str | None:
-        return self.leaves[0].platform if self.leaves else None
+    def platform(self) -> str:
+        return next((leaf.platform for leaf in self.leaves if leaf.platform), "cpu")
 
     @functools.cached_property
     def digest(self) -> int:
         """63 bits that are equal in all processes which see the side alike."""
-        text = repr((self.paths, [(leaf.type_text, leaf.tiling.text) for leaf in self.leaves]))
+        text = repr((self.paths, [leaf.text for leaf in self.leaves]))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
     def name(self, index: int) -> str:
         return name_of(self.paths[index])
+
+
+@functools.lru_cache(maxsize=1024)
+def subset(side: Side, members: tuple[int, ...]) -> Side:
+    return Side(tuple(side.paths[i] for i in members), tuple(side.leaves[i] for i in members))
 
 
 def name_of(path: str) -> str:

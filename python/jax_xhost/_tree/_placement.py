@@ -28,13 +28,17 @@ def device_id(device: Any) -> int:
     return _device_ids(device.client)[device]
 
 
-def cuda_ordinals() -> list[int]:
-    """Of this process's CUDA devices, by their index."""
+def local_devices(platform: str) -> list[Any]:
+    """This process's, by their index."""
     for backend in jax.extend.backend.backends().values():
         devices = sorted(backend.local_devices(), key=device_id)
-        if devices and _compat.platform_of(devices[0]) == "cuda":
-            return [_compat.cuda_ordinal(device) for device in devices]
+        if devices and _compat.platform_of(devices[0]) == platform:
+            return devices
     return []
+
+
+def cuda_ordinals() -> list[int]:
+    return list(map(_compat.cuda_ordinal, local_devices("cuda")))
 
 
 @functools.cache
@@ -57,6 +61,11 @@ def _tiling(sharding: Sharding, ndim: int, trailing: int) -> Tiling:
 
 def is_key_dtype(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def stored_bits(dtype: Any) -> int:
+    bits = jax.dtypes.itemsize_bits(dtype)
+    return 8 if bits == 6 or dtype == jnp.bool_ else bits  # XLA stores these one to a byte.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -94,12 +103,11 @@ def make_leaf(
             f"has shape {shape}, which {sharding} does not cut into equal shards; change one of "
             f"them"
         )
-    bits = 32 if trailing else jax.dtypes.itemsize_bits(dtype)
     return Leaf(
         shape=shape + trailing,
         ndim=len(shape),
         dtype=str(dtype),
-        bits=8 if bits == 6 or dtype == jnp.bool_ else bits,  # XLA stores these one to a byte.
+        bits=32 if trailing else stored_bits(dtype),
         tiling=tiling,
         platform=platform,
         devices=tuple(device_id(d) & _abi.INDEX_MASK for d in _compat.local_devices(sharding)),

@@ -7,18 +7,27 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.layout import Format
 from jax.sharding import Sharding
 
 from jax_xhost._base import _abi, _compat
 from jax_xhost._tree import _placement
-from jax_xhost._tree._leaf import Leaf, Side, name_of
+from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, Leaf, Side, name_of, subset
 from jax_xhost._tree._slot import Slot
 
-ARRAY, SLOT, SPEC = "array", "slot", "spec"
+# The kinds of leaves. ROWS is a NumPy array with an axis, and PLACE says only where to allocate.
+ARRAY, SLOT, SPEC, SCALAR, ROWS, FUNCTION, PLACE = (
+    "array", "slot", "spec", "scalar", "rows", "function", "place"
+)  # fmt: skip
+PYTHON_TYPES = (bool, int, float, complex, str, bytes)
+_HOST = (SCALAR, ROWS, FUNCTION)
+_PLACE_TYPES = (Sharding, jax.Device, Format)
 
+CONVERTED = "the result of convert"
 _ACCEPTED = {
-    "arrays": (ARRAY, SPEC),
-    "dsts": (ARRAY, SLOT, SPEC),
+    "arrays": (ARRAY, SPEC, *_HOST),
+    CONVERTED: (ARRAY, SPEC, *_HOST),
+    "dsts": (ARRAY, SLOT, SPEC, PLACE, *_HOST),
     "recycle's arrays": (ARRAY,),
     "reserve's specs": (SPEC,),
 }
@@ -26,6 +35,9 @@ _CURES = {
     ARRAY: "a jax.Array; use recycle to turn arrays into slots",
     SLOT: "a Slot, which cannot be read and needs no recycling; pass it as a destination",
     SPEC: "a ShapeDtypeStruct, which has no memory; use reserve to allocate slots",
+    PLACE: "a sharding or a device, which only a destination can be; pass a jax.Array or, where "
+    "no memory is read, jax.ShapeDtypeStruct(shape, dtype, sharding=...)",
+    **dict.fromkeys(_HOST, "no jax.Array and has no device memory; add it to the tree afterwards"),
 }
 
 
@@ -57,9 +69,13 @@ class Tree:
         """As the destinations of a process that only sends may be: there is nothing to do."""
         return not self.side.held and set(self.kinds) <= {ARRAY}
 
+    @functools.cached_property
+    def places(self) -> list[int]:
+        return [i for i, kind in enumerate(self.kinds) if kind is PLACE]
+
     def plain(self, leaves: Sequence[Any], index: int) -> Any:
-        """The plain array behind a leaf, or None for a spec."""
-        if self.kinds[index] is SPEC:
+        """The plain array behind a leaf, if there is one."""
+        if self.kinds[index] not in (ARRAY, SLOT):
             return None
         array = leaves[index]._array if self.kinds[index] is SLOT else leaves[index]
         return _compat.key_data(array) if index in self.key_dtypes else array
@@ -74,21 +90,43 @@ class Tree:
         return held if self.side.unsharded else _compat.all_shards(held)
 
     @functools.cached_property
-    def _places(self) -> list[int] | None:
+    def _inverse(self) -> list[int] | None:
         """The inverse of `order`."""
         return self.order and sorted(range(len(self.order)), key=self.order.__getitem__)
 
+    def in_own_order(self, leaves: Sequence[Any]) -> list[Any]:
+        return list(map(leaves.__getitem__, self._inverse) if self._inverse else leaves)
+
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        if self._places:
-            leaves = list(map(leaves.__getitem__, self._places))
-        return self.structure.unflatten(leaves)
+        return self.structure.unflatten(self.in_own_order(leaves))
+
+
+@functools.lru_cache(maxsize=1024)
+def plain_part(tree: Tree, members: tuple[int, ...]) -> Tree:
+    """A list of the plain arrays behind these leaves."""
+    structure = jax.tree.structure([0] * len(members))
+    return Tree(subset(tree.side, members), (ARRAY,) * len(members), {}, structure, None, False)
+
+
+def path_text(path: Any) -> str:
+    """With a separator, so that [1][11] and [11][1] differ."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def simple_kind(leaf: Any) -> str | None:
+    """Of a leaf that has no shape, dtype and sharding to look at."""
+    if type(leaf) in PYTHON_TYPES or isinstance(leaf, np.generic):
+        return SCALAR
+    if type(leaf) in (np.ndarray, np.memmap):
+        return ROWS if leaf.ndim else SCALAR
+    return PLACE if isinstance(leaf, _PLACE_TYPES) else FUNCTION if callable(leaf) else None
 
 
 def refuse_tracing(function: str) -> TypeError:
     return TypeError(
-        f"jax_xhost.{function} cannot be traced by jit, grad or vmap; call it outside, between "
-        f"your jitted functions, on their results. For gradients, send the cotangents of jax.vjp "
-        f"back."
+        f"jax_xhost.{function} cannot be traced here; call it outside jit and vmap, between your "
+        f"jitted functions, on their results. grad and vjp go through transfer(arrays, shardings) "
+        f"alone, with no index, accumulate or convert: apply those to the arrays yourself."
     )
 
 
@@ -102,11 +140,13 @@ def _kind(leaf: Any, subject: str, role: str) -> str:
         raise TypeError(f"{subject} is a tracer: {refuse_tracing('transfer')}")
     if isinstance(leaf, jax.Array | Slot | jax.ShapeDtypeStruct):
         kind = ARRAY if isinstance(leaf, jax.Array) else SLOT if isinstance(leaf, Slot) else SPEC
+    elif simple := simple_kind(leaf):
+        kind = simple
     else:
-        what = "a NumPy array" if isinstance(leaf, np.ndarray) else f"of type {type(leaf).__name__}"
         raise TypeError(
-            f"{subject} is {what}, not a jax.Array; make it one with jax.device_put(value, "
-            f"sharding), or leave it out"
+            f"{subject} is of type {type(leaf).__name__}, which cannot be sent; make it a "
+            f"jax.Array, a plain NumPy array, or a bool, int, float, complex, str or bytes, or "
+            f"replace it with None on both sides"
         )
     if kind not in _ACCEPTED[role]:
         raise TypeError(f"{subject} is {_CURES[kind]}")
@@ -117,7 +157,7 @@ def _kind(leaf: Any, subject: str, role: str) -> str:
             f"{subject} has been deleted, donated or used as a destination; use the array that "
             f"replaced it, such as the result of that transfer"
         )
-    if not _names_devices(leaf.sharding):
+    if kind in (ARRAY, SLOT, SPEC) and not _names_devices(leaf.sharding):
         raise ValueError(
             f"{subject} has no sharding that names devices; pass "
             f"jax.ShapeDtypeStruct(shape, dtype, sharding=...)"
@@ -141,17 +181,20 @@ def describe(tree: Any, role: str) -> Tree:
         raise ValueError(
             f"{role} has {len(entries)} leaves and the limit is {_abi.MAX_LEAVES}; split the call"
         )
-    # With a separator, so that [1][11] and [11][1] differ.
-    paths = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in entries]
+    paths = [path_text(path) for path, _ in entries]
     order = sorted(range(len(paths)), key=paths.__getitem__)
     paths.sort()
     leaves: list[Leaf] = []
-    kinds, key_dtypes = [], {}
+    kinds, key_dtypes, firsts = [], {}, dict[str, str]()  # The first path on each platform.
     for i, (path, place) in enumerate(zip(paths, order, strict=True)):
         given, subject = entries[place][1], f"{name_of(path)} of {role}"
         if i and path == paths[i - 1]:
             raise ValueError(f"two leaves of {role} have the path {path!r}; rename one of them")
         kind = _kind(given, subject, role)
+        kinds.append(kind)
+        if kind not in (ARRAY, SLOT, SPEC):
+            leaves.append(CALLABLE if kind is FUNCTION else HOST_LEAF)
+            continue
         layout = _layout_order(given, kind, subject)
         try:
             leaf = _placement.make_leaf(tuple(given.shape), given.dtype, given.sharding, layout)
@@ -162,15 +205,16 @@ def describe(tree: Any, role: str) -> Tree:
                 f"{subject} is a ShapeDtypeStruct, but this process holds shards of it; pass the "
                 f"jax.Array itself"
             )
-        if leaves and leaf.platform != leaves[0].platform and role in ("arrays", "dsts"):
+        firsts.setdefault(leaf.platform, path)
+        if len(firsts) > 1 and SCALAR in _ACCEPTED[role]:
+            platform, first = next(iter(firsts.items()))
             raise ValueError(
-                f"{subject} is on {leaf.platform} but {name_of(paths[0])} is on "
-                f"{leaves[0].platform}; send CPU and GPU arrays in separate calls"
+                f"{subject} is on {leaf.platform} but {name_of(first)} is on {platform}; send CPU "
+                f"and GPU arrays in separate calls"
             )
         if len(leaf.shape) > leaf.ndim:
             key_dtypes[i] = given.dtype
         leaves.append(leaf)
-        kinds.append(kind)
     in_order = order == list(range(len(order)))
     side = Side(tuple(paths), tuple(leaves))
     uncommitted = any(isinstance(leaf, jax.Array) and not leaf.committed for _, leaf in entries)
@@ -185,7 +229,9 @@ def named_processes(tree: Any) -> frozenset[int]:
     except Exception:
         leaves = []
     for leaf in leaves:
-        sharding = None if isinstance(leaf, _compat.Tracer) else getattr(leaf, "sharding", None)
+        sharding = None if isinstance(leaf, _compat.Tracer) else getattr(leaf, "sharding", leaf)
+        if isinstance(sharding, jax.Device):
+            sharding = jax.sharding.make_single_device_sharding(sharding)
         if _names_devices(sharding):
             shardings.add(sharding)
     return frozenset(device.process_index for s in shardings for device in s.device_set)

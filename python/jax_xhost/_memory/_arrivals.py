@@ -1,0 +1,77 @@
+"""Destinations among which are host leaves, whose types are known only with the plan."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_xhost import _native
+from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held
+from jax_xhost._plan._halves import Planned
+from jax_xhost._tree import _placement
+from jax_xhost._tree._flatten import flatten
+from jax_xhost._tree._host import NumPyType
+from jax_xhost._tree._leaf import VALUE
+
+# What a peer can make us allocate for NumPy values, beyond the size of those that they replace.
+MAX_EXTRA_BYTES = 256 << 20
+
+
+class Arrivals:
+    """NumPy values arrive in arrays on this process's first device, and are read from there."""
+
+    def __init__(self, core: Core, backend: Backend, held: Held, claimed: Destinations) -> None:
+        self._core, self._backend, self._tree, self._claimed = core, backend, held.tree, claimed
+        own = (held.leaves[i] for i in held.tree.side.host)
+        self._room = MAX_EXTRA_BYTES + sum(x.nbytes for x in own if isinstance(x, np.ndarray))
+        self._values: dict[int, Any] = {}
+        self._types: dict[int, NumPyType] = {}
+        self._arrays: Destinations | None = None
+        self.ties, self.as_they_are = claimed.ties, claimed.as_they_are
+
+    def expose(self, planned: Planned) -> Exposed:
+        """The first answer stands."""
+        plan, pages, side, arrivals = planned
+        addresses, streams = self._claimed.expose(plan, pages)
+        if arrivals is None:
+            return addresses, streams
+        self._values = {i: arrivals[i] for i in side.host if side.leaves[i] is VALUE}
+        self._types = {
+            i: arrivals.get(i) or NumPyType(np.dtype(side.leaves[i].dtype), (), True)
+            for i in side.host
+            if side.leaves[i].devices
+        }
+        if not self._types:
+            return addresses, streams
+        size = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in self._types.values())
+        if size > self._room:
+            raise ValueError(
+                f"the NumPy arrays that are sent take {size} bytes, and those in dsts leave room "
+                f"for {self._room}; pass arrays of the sources' sizes there"
+            )
+        device = _placement.local_devices(side.platform)[0]
+        where = jax.sharding.make_single_device_sharding(device)
+        specs = {
+            f"{i:06}": jax.ShapeDtypeStruct(
+                side.leaves[i].shape, np.uint8 if kind.raw else kind.dtype, sharding=where
+            )
+            for i, kind in self._types.items()
+        }
+        arrays = self._backend.claim(self._core, Held(*flatten(specs, "dsts"), [], [], ()))
+        self._arrays = self._arrays or arrays
+        more, more_streams = self._arrays.expose(plan.part(tuple(self._types)), pages)
+        return [*addresses, *more], [*streams, *more_streams]
+
+    def hand_back(self, event: _native.Event) -> Any:
+        self._claimed.hand_back(event)
+        leaves, values = list(self._claimed.leaves()), self._values
+        if self._arrays is not None:
+            arrays = self._arrays.hand_back(event).values()
+            with jax.transfer_guard("allow"):
+                for (i, kind), array in zip(self._types.items(), arrays, strict=True):
+                    values[i] = kind.restore(array)
+            self._arrays = None
+        for i, value in values.items():
+            leaves[i] = value
+        return self._tree.unflatten(leaves)

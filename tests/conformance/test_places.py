@@ -1,0 +1,111 @@
+"""A sharding or a device as the destination, as with `jax.device_put`."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_xhost
+from harness import (
+    HOST,
+    IN_JOB,
+    assert_equal,
+    captured_logs,
+    eventually,
+    increment,
+    out_of_memory,
+    over,
+    pattern,
+    pointers,
+    slow_copy,
+)
+
+pytestmark = over(*IN_JOB)
+A, B = pattern((4, 6)), pattern(8, np.float32, seed=1)
+
+
+def test_a_place_stands_for_its_whole_subtree(pair):
+    @pair.run
+    def _(me):
+        rows = me.sharding([(1, 0), (1, 1)], ["x"])
+        src = me.array({"one": A, "many": [A, {"b": B}], "kept": B}, 0)
+        src["many"] += [5, B]
+        kept = me.zeros_like(B, 1)
+        before = pointers(kept)
+        result = jax_xhost.transfer(src, {"one": me.device(1, 1), "many": rows, "kept": kept})
+        assert jax.tree.structure(result) == jax.tree.structure(src)
+        assert result["one"].devices() == {me.device(1, 1)} and result["many"].pop(2) == 5
+        assert {leaf.sharding for leaf in jax.tree.leaves(result["many"])} == {rows}
+        if me.rank == 1:
+            assert_equal(result, [B, A, B, B, A])
+            assert pointers(result["kept"]) == before
+        back = jax_xhost.transfer(result, me.device(0))
+        if me.rank == 0:
+            assert_equal(back, [B, A, B, B, A])
+
+
+def test_its_shape_follows_convert_and_src_index(pair):
+    @pair.run
+    def _(me):
+        src = me.array(A, 0)
+        result = jax_xhost.transfer(
+            src, me.device(1), convert=lambda x: {"t": x.T}, src_index=[5, 1]
+        )
+        if me.rank == 1:
+            assert_equal(result["t"], A.T[[5, 1]])
+
+
+def test_a_place_that_fits_no_source_is_refused(pair):
+    @pair.run
+    def _(me):
+        src = me.array({"w": pattern(3)}, 0)
+        with pytest.raises(ValueError, match=r"'v'.*convert="):
+            jax_xhost.transfer(src, {"v": me.device(1)})
+        with pytest.raises(ValueError, match=r"'w'.*equal shards"):
+            jax_xhost.transfer(src, me.sharding([(1, 0), (1, 1)], ["x"]))
+        jax_xhost.transfer(src, me.device(1))
+
+
+@over("link")
+def test_a_link_does_not_know_the_shapes(pair):
+    @pair.run
+    def _(me):
+        with pytest.raises(TypeError, match="ShapeDtypeStruct"):
+            me.link.receive({"w": jax.local_devices()[0]})
+
+
+@over(*HOST)
+def test_a_sender_does_not_wait_for_its_sources_and_may_donate_them(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(8, seed=seed) for seed in range(40)]
+        src = me.array(values, 0)
+        after = jax.jit(lambda gate, xs: [x + gate * 0 for x in xs])
+        for compiled in False, True:
+            if me.rank == 0:
+                gate = slow_copy(increment(src[0] + 0), 2000)
+                src = after(gate, src)
+            result = jax_xhost.transfer(src, me.device(1))
+            if me.rank == 1:
+                assert_equal(result, values)
+            elif compiled:
+                assert not gate.is_ready()
+                increment(src[0])
+                src[1].delete()
+
+
+@over(*HOST)
+def test_a_source_that_fails_later_is_an_error_that_nobody_waits_for(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        src = me.array(B, 0)
+        if me.rank == 1:
+            with pytest.raises(jax_xhost.PeerError, match=r"(?i)memory"):
+                jax_xhost.transfer(src, me.device(1))
+            return
+        with captured_logs() as logs:
+            transfer = jax_xhost.start_transfer(out_of_memory(slow_copy(src, 2000)), me.device(1))
+            eventually(lambda: logs)
+        assert transfer.done()
+        with pytest.raises(jax_xhost.TransferError, match=r"(?i)memory"):
+            jax_xhost.synchronize()
