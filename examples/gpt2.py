@@ -63,7 +63,7 @@ def zeros(specs: Specs) -> Weights:
 
 def fully_sharded(shapes: dict[str, Shape], devices: list[jax.Device]) -> Specs:
     """As a trainer holds them: every tensor split along its first axis that divides."""
-    return {name: _split(shape, devices, range(len(shape))) for name, shape in shapes.items()}
+    return {name: split(shape, devices, range(len(shape))) for name, shape in shapes.items()}
 
 
 def tensor_parallel(shapes: dict[str, Shape], devices: list[jax.Device]) -> Specs:
@@ -74,12 +74,10 @@ def tensor_parallel(shapes: dict[str, Shape], devices: list[jax.Device]) -> Spec
             return [-1]
         return [0] if name.endswith(".c_proj.weight") else []
 
-    return {name: _split(shape, devices, axes(name)) for name, shape in shapes.items()}
+    return {name: split(shape, devices, axes(name)) for name, shape in shapes.items()}
 
 
-def _split(
-    shape: Shape, devices: list[jax.Device], axes: range | list[int]
-) -> jax.ShapeDtypeStruct:
+def split(shape: Shape, devices: list[jax.Device], axes: range | list[int]) -> jax.ShapeDtypeStruct:
     spec: list[str | None] = [None] * len(shape)
     for axis in axes:
         if shape[axis] % len(devices) == 0:
@@ -112,9 +110,9 @@ def _weighted_sum(block: jax.Array, corner: list[jax.Array]) -> jax.Array:
     return jnp.sum(block.view(jnp.uint32) * (2 * position + 1))
 
 
-def pointers(weights: Weights) -> list[int]:
+def pointers(weights: object) -> list[int]:
     return [
         shard.data.unsafe_buffer_pointer()
-        for name in sorted(weights)
-        for shard in weights[name].addressable_shards
+        for leaf in jax.tree.leaves(weights)
+        for shard in leaf.addressable_shards
     ]

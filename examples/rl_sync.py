@@ -2,8 +2,10 @@
 
     python examples/rl_sync.py [model.safetensors]
 
-The three are separate JAX jobs with different meshes, joined only by links. Here the trainer
-starts the samplers, and kills one. On a cluster a scheduler would, each with `--connect`.
+The three are separate JAX jobs with different meshes, joined only by links. The trainer's tree is
+scanned and float32; a sampler's has a list of layers, fused, in bfloat16. Each sampler's logits are
+compared with those from converting in one process. Here the trainer starts the samplers, and kills
+one. On a cluster a scheduler would, each with `--connect`.
 """
 
 import argparse
@@ -14,31 +16,34 @@ import subprocess
 import sys
 
 import gpt2
+import gpt2_trees
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 import jax_xhost
 
 TRAINER_DEVICES, SAMPLER_DEVICES = 4, [2, 1]
 STEPS, KILL_AT, RESTART_AT = 5, 2, 4
 PATIENCE = 120.0  # Seconds after which a silent job counts as gone.
+PROMPT = np.array([464, 3139, 286, 4881, 318])  # "The capital of France is"
+convert_at_once = jax.jit(gpt2_trees.to_sampler)
 
 
 def sampler(path: str, address: str) -> None:
     """Knows its own sharding and the trainer's address, and nothing else about the trainer."""
-    weights = gpt2.zeros(gpt2.tensor_parallel(gpt2.shapes(path), jax.devices()))
-    step, pointers = jnp.int32(0), gpt2.pointers(weights)
+    weights = gpt2_trees.zeros_for_sampler(path)
+    step, pointers = 0, gpt2.pointers(weights)
     with jax_xhost.connect(address, secret=os.environ["LINK_SECRET"], timeout=PATIENCE) as link:
         while step < STEPS:
             weights, step = link.receive((weights, step)).result()
             if gpt2.pointers(weights) != pointers:
                 sys.exit("The sampler's weights have moved")
             # A real sampler would generate here, and send back its rollouts.
-            link.send(jnp.uint32(gpt2.checksum(weights)))
+            link.send(gpt2_trees.logits(weights, PROMPT))
 
 
 def trainer(path: str) -> None:
-    params = gpt2.load(path, gpt2.fully_sharded(gpt2.shapes(path), jax.devices()))
+    params = gpt2_trees.load_for_trainer(path)
     train_step = jax.jit(lambda p: jax.tree.map(lambda w: w * 0.999, p), donate_argnums=0)
     secret = secrets.token_hex(16)
     jobs: dict[int, subprocess.Popen[bytes]] = {}
@@ -69,8 +74,13 @@ def trainer(path: str) -> None:
             sys.exit("A sampler failed")
 
 
-def push(params: gpt2.Weights, step: int, links: dict[int, jax_xhost.Link]) -> None:
-    """Sends to every sampler at once, and drops from `links` those that have gone."""
+def convert(state: tuple[gpt2_trees.Tree, int]) -> tuple[gpt2_trees.Tree, int]:
+    params, step = state
+    return gpt2_trees.to_sampler(params), step
+
+
+def push(params: gpt2_trees.Tree, step: int, links: dict[int, jax_xhost.Link]) -> None:
+    """Sends to every sampler, and drops from `links` those that have gone."""
 
     def drop(number: int, error: jax_xhost.TransferError) -> None:
         print(f"step {step}: sampler {number} is gone ({type(error).__name__})", flush=True)
@@ -79,20 +89,21 @@ def push(params: gpt2.Weights, step: int, links: dict[int, jax_xhost.Link]) -> N
     sends = {}
     for number, link in list(links.items()):
         try:
-            sends[number] = link.send((params, jnp.int32(step)), timeout=PATIENCE)
+            sends[number] = link.send((params, step), convert=convert, timeout=PATIENCE)
         except jax_xhost.TransferError as error:
             drop(number, error)
-    expected = gpt2.checksum(params)
+    expected = gpt2_trees.logits(convert_at_once(params), PROMPT)
     for number, send in sends.items():
         try:
             send.wait()
-            found = int(links[number].receive(jnp.uint32(0), timeout=PATIENCE).result())
+            found = links[number].receive(np.empty_like(expected), timeout=PATIENCE).result()
         except jax_xhost.TransferError as error:
             drop(number, error)
             continue
-        print(f"step {step}: sampler {number} has {found:08x}, trainer {expected:08x}", flush=True)
-        if found != expected:
-            sys.exit("The sampler's weights are wrong")
+        if not np.array_equal(found, expected):
+            sys.exit(f"The sampler's logits are off by up to {abs(found - expected).max()}")
+        best = f"token {found.argmax()} leads with {found.max():.5f}"
+        print(f"step {step}: sampler {number} has the trainer's logits; {best}", flush=True)
 
 
 def main() -> None:

@@ -27,14 +27,12 @@ def launch(processes, *args, **env):
 
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
-    shapes = {
-        "wte.weight": (37, 8),
-        "h.0.ln_1.weight": (8,),
-        "h.0.attn.bias": (1, 1, 4, 4),
-        "h.0.attn.c_attn.weight": (8, 24),
-        "h.0.attn.c_attn.bias": (24,),
-        "h.0.mlp.c_proj.weight": (32, 8),
-    }
+    modules = {"ln_1": (8,), "ln_2": (8,), "attn.c_attn": (8, 24), "attn.c_proj": (8, 8)}
+    modules |= {"mlp.c_fc": (8, 32), "mlp.c_proj": (32, 8)}
+    modules = {f"h.{i}.{name}": shape for i in range(2) for name, shape in modules.items()}
+    shapes = {"wte.weight": (37, 8), "wpe.weight": (16, 8), "h.0.attn.bias": (1, 1, 4, 4)}
+    for name, shape in (modules | {"ln_f": (8,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
     random = np.random.default_rng(0)
     path = tmp_path_factory.mktemp("gpt2") / "model.safetensors"
     save_file({name: random.random(shape, np.float32) for name, shape in shapes.items()}, path)
@@ -47,11 +45,11 @@ def test_weight_sync(tiny_gpt2, transport, processes):
     output = launch(
         processes, "--devices-per-process", 2, script, tiny_gpt2, JAX_XHOST_TRANSPORT=transport
     )
-    assert f"6 tensors from {2 * processes - 2} devices to 2" in output
+    assert f"29 tensors from {2 * processes - 2} devices to 2" in output
     assert f"over {transport}" in output
     trainer, sampler = re.search(r"trainer (\w{8}), sampler (\w{8})", output).groups()
     assert trainer == sampler != "00000000"
-    assert "12 of 12 shards" in output
+    assert "58 of 58 shards" in output
 
 
 @pytest.mark.parametrize(
@@ -89,8 +87,13 @@ def test_rl_sync(tiny_gpt2):
     done = python(EXAMPLES / "rl_sync.py", tiny_gpt2)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "step 2: sampler 1 is gone (PeerError)" in done.stdout
-    syncs = re.findall(r"step (\d): sampler (\d) has (\w+), trainer (\w+)", done.stdout)
-    assert all(found == expected for _, _, found, expected in syncs)
-    assert len({found for _, _, found, _ in syncs}) == 5
+    syncs = re.findall(r"step (\d): sampler (\d) has the trainer's logits; (.*)", done.stdout)
+    assert len({best for _, _, best in syncs}) == 5
     for number, steps in ("0", "12345"), ("1", "145"):
-        assert "".join(step for step, sampler, _, _ in syncs if sampler == number) == steps
+        assert "".join(step for step, sampler, _ in syncs if sampler == number) == steps
+
+
+def test_gradients():
+    output = launch(3, EXAMPLES / "gradients.py")
+    norms = dict(re.findall(r"stage (\d) has the gradient of one process, with norm (.*)", output))
+    assert sorted(norms) == ["0", "1", "2"] and all(float(norm) > 0 for norm in norms.values())

@@ -23,6 +23,16 @@ def test_the_example_runs(tmp_path):
     assert f"received {1024 * 1024}" in done.stdout
 
 
+def test_the_recipes_run(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S)
+    marked = (f"{block}print('recipe {number} ran')\n" for number, block in enumerate(blocks))
+    (tmp_path / "recipes.py").write_text("".join(marked))
+    command = [sys.executable, "-m", "jax_xhost", "run", "-n", "2", "recipes.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(" ran") == 2 * len(blocks) > 10
+
+
 def test_links_and_make_targets_exist():
     makefile = (ROOT / "Makefile").read_text()
     for page in PAGES:
