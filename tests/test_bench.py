@@ -72,6 +72,15 @@ def test_the_workloads_of_this_library_alone(tmp_path):
     assert [len(crowd["ratios"]) for crowd in crowds] == [2, 2]
 
 
+def test_converting_is_compared_with_converting_first(tmp_path):
+    _, [result] = bench(tmp_path, "--transports=shm", "--workloads=convert")
+    streamed, all_first = result["rows"]
+    assert streamed["wrong"] == all_first["wrong"] == 0
+    time, first, compilations = result["ratios"].values()
+    assert time == pytest.approx(streamed["p50"] / all_first["p50"])
+    assert first > 0 and compilations == 0
+
+
 def test_the_pipeline_crosses_a_limited_link(tmp_path):
     try:
         with _network.two_hosts(500):

@@ -180,6 +180,23 @@ class Converter:
         return negate(tree)
 
 
+@over("shm")
+def test_layers_that_are_converted_alike_share_a_program_and_no_others_do(pair):
+    def convert(xs):
+        alike = [(x + y) * 2 for x, y in zip(xs[:4], xs[4:], strict=True)]
+        alike += [-xs[i % 2][i : i + 3] for i in range(9)]
+        return [*alike, (xs[0] + xs[0]) * 2, (xs[0] + xs[4]) * 3, xs[1] - xs[5], xs[5] - xs[1]]
+
+    @pair.run
+    def _(me):
+        values = leaves(8, 64)
+        with compilations() as compiled:
+            result = jax_xhost.transfer(me.array(values, 0), me.device(1), convert=convert, budget=1)
+        assert sum("jax_xhost_convert" in each["fun_name"] for each in compiled) == 6
+        if me.rank == 1:
+            assert_equal(result, convert(values))
+
+
 @over("shm", "nccl", "link")
 def test_nothing_is_traced_or_compiled_twice(pair):
     @pair.run
@@ -280,7 +297,7 @@ def test_a_wrong_conversion_is_refused_and_consumes_nothing(pair):
         with pytest.raises(ValueError, match="shares memory"):
             jax_xhost.transfer(own, own, convert=negate)
         with pytest.raises(TypeError, match="type str"):
-            jax_xhost.transfer([own, "a"], me.zeros_like({"w": values}, me.rank), convert=lambda t: {"w": t[0]["w"] * t[1]})
+            jax_xhost.transfer([src["w"], "a"], dst["w"], convert=lambda t: t[0] * t[1])
         assert_equal(own, [values])
         result = jax_xhost.transfer(src, dst, convert=negate)
         if me.rank == 1:

@@ -74,21 +74,20 @@ def key_shape(dtype: Any) -> tuple[int, ...]:
     return tuple(dtype._impl.key_shape)
 
 
-def origins(traced: Any) -> list[int]:
-    """For each output of `jit(f).trace(...)`, a number that says where its value is made.
+def pruned(
+    traced: Any, hoisted: Sequence[Any], outputs: Sequence[int]
+) -> tuple[Callable[..., list[Any]], list[int]]:
+    """A function that makes only these outputs of `jit(f).trace(...)`, and the inputs that it takes.
 
-    They rise through the program, and are equal for one value. Input `i` of `n` is `i - n`.
+    The results of the `hoisted` equations count as further inputs.
     """
-    jaxpr = traced.jaxpr.jaxpr
-    made = [*jaxpr.invars, *(var for equation in jaxpr.eqns for var in equation.outvars)]
-    numbers = dict(zip(map(id, made), itertools.count(-len(jaxpr.invars))))
-    return [numbers.setdefault(id(var), len(numbers)) for var in jaxpr.outvars]
-
-
-def pruned(traced: Any, outputs: Sequence[int]) -> tuple[Callable[..., list[Any]], list[int]]:
-    """A function that makes only these outputs, in this order, and the inputs that it takes."""
-    constants, chosen = traced.jaxpr.consts, set(outputs)
+    constants, chosen, gone = traced.jaxpr.consts, set(outputs), set(map(id, hoisted))
     jaxpr = partial_eval.convert_constvars_jaxpr(traced.jaxpr.jaxpr)
+    jaxpr = jaxpr.replace(
+        invars=[*jaxpr.invars, *(equation.outvars[0] for equation in hoisted)],
+        eqns=[equation for equation in jaxpr.eqns if id(equation) not in gone],
+        debug_info=jaxpr.debug_info.with_unknown_names(),
+    )
     jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [i in chosen for i in range(len(jaxpr.outvars))])
     kept = list(itertools.compress(constants, used))
 

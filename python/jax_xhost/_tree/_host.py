@@ -67,6 +67,13 @@ def is_jax_dtype(dtype: np.dtype[Any]) -> bool:
     return _jax_dtype(str(dtype)) is not None
 
 
+def is_number(leaf: Any) -> bool:
+    """Whether JAX can compute with this host leaf."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return is_jax_dtype(leaf.dtype)
+    return type(leaf) in (bool, int, float, complex)
+
+
 def _dtype(name: str) -> np.dtype[Any] | None:
     """None unless it holds plain data."""
     if re.fullmatch(r"[<>|][SUMmfciu][1-9]\d{0,8}(\[\w+\])?", name):

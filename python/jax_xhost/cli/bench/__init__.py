@@ -70,7 +70,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     what("--sizes", type=comma_separated(size), metavar="A,B", help="the sweep's, as in 1KiB,1MiB")
     what("--large", type=size, help="of shuttle, model, reshard, pages, link (default: 256MiB)")
-    what("--huge", type=size, help="size of the memory workload (default: 4GiB)")
+    what(
+        "--huge",
+        type=size,
+        help="size of the memory workload, and twice that of convert (default: 4GiB)",
+    )
     what("--leaves", type=comma_separated(count), metavar="A,B", help="(default: 400,1000,4000)")
     what("--crowd", type=count, metavar="N", help="processes that share two cores (default: 8)")
     what(

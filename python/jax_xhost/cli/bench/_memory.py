@@ -1,7 +1,9 @@
 """How far one huge transfer raises each process's peak memory."""
 
+import contextlib
 import re
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -23,7 +25,7 @@ def measure(context: Context) -> Result:
         start_afresh()
         try:
             context.ranks.barrier()
-            context.require(_problem(case))
+            context.require(problem(case))
             rows.append({"method": label, **_move_once(context, case)})
         except Unavailable as reason:
             rows.append(skipped(label, reason))
@@ -36,7 +38,7 @@ def measure(context: Context) -> Result:
     )
 
 
-def _problem(case: Case) -> str | None:
+def problem(case: Case) -> str | None:
     if jax.default_backend() != "cpu":
         return "it measures host memory"
     # Both ends may be on this machine, and the comparison needs room of its own.
@@ -60,16 +62,14 @@ def _move_once(context: Context, case: Case) -> Row:
         dsts = _data.destinations(case)
     context.ranks.barrier()
 
-    _reset_peak()
-    before = _proc_bytes("/proc/self/status", "VmRSS")
-    start = time.perf_counter()
-    dsts = _data.ready(jax_xhost.transfer(arrays, dsts))
-    jax_xhost.synchronize()
-    elapsed = time.perf_counter() - start
-    growth = max(0, _proc_bytes("/proc/self/status", "VmHWM") - before)
+    with peak_growth() as growth:
+        start = time.perf_counter()
+        dsts = _data.ready(jax_xhost.transfer(arrays, dsts))
+        jax_xhost.synchronize()
+        elapsed = time.perf_counter() - start
 
     del arrays
-    sender, receiver = context.ranks.gather(growth)
+    sender, receiver = context.ranks.gather(growth())
     wrong = 0 if context.serves else _data.wrong_elements(case, dsts, CHECKED_SEED)
     return {
         "bytes": case.nbytes,
@@ -78,6 +78,15 @@ def _move_once(context: Context, case: Case) -> Row:
         "receiver_growth": receiver,
         "wrong": sum(context.ranks.gather(wrong)),
     }
+
+
+@contextlib.contextmanager
+def peak_growth() -> Iterator[Callable[[], int]]:
+    """Afterwards, its value gives how far resident memory rose inside the block."""
+    _reset_peak()
+    before = _proc_bytes("/proc/self/status", "VmRSS")
+    yield lambda: max(0, peak - before)
+    peak = _proc_bytes("/proc/self/status", "VmHWM")
 
 
 def _reset_peak() -> None:

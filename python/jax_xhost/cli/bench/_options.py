@@ -3,7 +3,7 @@
 import dataclasses
 
 PING_PONG = ("sweep", "shuttle", "small", "model", "reshard", "pages", "leaves", "link")
-WORKLOADS = (*PING_PONG, "memory", "crowd", "pipeline")
+WORKLOADS = (*PING_PONG, "memory", "convert", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")

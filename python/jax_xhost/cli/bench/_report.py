@@ -20,6 +20,7 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
     ("first call", "first", lambda row: format_time(row["first"])),
     ("sender", "sender_growth", lambda row: f"+{row['sender_growth'] / MIB:.1f} MiB"),
     ("receiver", "receiver_growth", lambda row: f"+{row['receiver_growth'] / MIB:.1f} MiB"),
+    ("first peak", "first_growth", lambda row: f"+{row['first_growth'] / MIB:.1f} MiB"),
     ("one pair", "pair_rate", lambda row: f"{row['pair_rate']:,.0f}/s"),
     ("all pairs", "crowd_rate", lambda row: f"{row['crowd_rate']:,.0f}/s"),
     ("step", "step", lambda row: format_time(row["step"])),

@@ -11,7 +11,7 @@ from jax_xhost._base import _compat
 from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli import _machine
 from jax_xhost.cli._ranks import Ranks
-from jax_xhost.cli.bench import _carriers, _cases, _crowd, _memory, _pingpong, _pipeline
+from jax_xhost.cli.bench import _carriers, _cases, _convert, _crowd, _memory, _pingpong, _pipeline
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._options import PING_PONG, Options
 from jax_xhost.cli.bench._results import Result
@@ -56,6 +56,8 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
                 yield _pingpong.measure(context, group)
         elif workload == "memory":
             yield _memory.measure(context)
+        elif workload == "convert":
+            yield _convert.measure(context)
         elif workload == "crowd":
             for nbytes in _crowd.SIZES:
                 yield _crowd.measure(context, nbytes)
