@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install fuzz bench lint format dev clean
+.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install test-rdma fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -41,7 +41,10 @@ fuzz:
 
 # Offline, against the JAX that is installed.
 test-gpu:
-	PYTHON=$(PYTHON) tests/gpu/run.sh
+	PYTHON=$(PYTHON) tests/gpu/run.sh $(ARGS)
+
+test-rdma: dev
+	PYTHON=$(BIN)/python tests/rdma/run.sh
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

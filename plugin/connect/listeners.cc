@@ -27,8 +27,8 @@ Result<Listeners> Listeners::Open(const Options& options) {
   listeners.tcp = std::move(tcp);
 
   std::string name = "jax_xhost-" + unique;
-  if (options.transport == "tcp") {
-    listeners.no_shm = "the transport is set to 'tcp'";
+  if (options.transport == "tcp" || options.transport == "rdma") {
+    listeners.no_shm = "the transport is set to '" + options.transport + "'";
   } else if (auto local = ListenLocally(name)) {
     listeners.local = std::move(*local);
     listeners.card.local_socket = name;

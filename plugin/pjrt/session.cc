@@ -45,8 +45,9 @@ class GivenStore final : public Store {
 Result<Options> NetworkOptions(const JaxXhost_Session_Create_Args& args) {
   Options options;
   if (args.transport) options.transport = args.transport;
-  if (options.transport != "auto" && options.transport != "shm" && options.transport != "tcp") {
-    return Invalid(Cat("transport is '", Printable(options.transport), "'; use auto, shm or tcp"));
+  if (options.transport != "auto" && options.transport != "shm" && options.transport != "tcp" &&
+      options.transport != "rdma") {
+    return Invalid(Cat("transport is '", Printable(options.transport), "'; use auto, shm, tcp or rdma"));
   }
   if (args.network_interface) options.interface = args.network_interface;
   if (args.route_to) options.route_to = args.route_to;

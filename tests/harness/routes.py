@@ -17,27 +17,31 @@ class Route:
     gpu: bool = False
     stripes: int | None = None
     primed: bool = False  # a call that could be a repeat is one, even the first time
+    variables: tuple[tuple[str, str], ...] = ()  # of its processes' environment
     like: tuple[str, ...] = ()  # a test written for all of these routes can run on this one too
 
     @property
     def setting(self):
         """The argument of configure(transport=). Shared memory must be chosen unasked."""
-        return "tcp" if self.transport == "tcp" else "auto"
+        return self.transport if self.transport in ("tcp", "rdma") else "auto"
 
     def environment(self):
         """What this route needs in a process's environment before it starts."""
+        variables = dict(self.variables)
         if self.simulated:
             import sim
 
-            return dict(sim.environment())
+            variables |= sim.environment()
         if self.stripes is not None:
-            return {"JAX_XHOST_STRIPES": str(self.stripes)}
-        return {}
+            variables["JAX_XHOST_STRIPES"] = str(self.stripes)
+        return variables
 
     def suits(self, names):
         return self.name in names or (bool(self.like) and set(self.like) <= set(names))
 
 
+_FABRIC = (("FI_PROVIDER", "tcp"),)  # RDMA's calls, in software
+_ENCRYPTED = (("JAX_XHOST_ENCRYPT", "1"),)
 ROUTES = {
     route.name: route
     for route in [
@@ -49,6 +53,10 @@ ROUTES = {
         Route("link", "shm", link=True),
         Route("link-tcp", "tcp", link=True, like=("link", "tcp")),
         Route("link-nccl", "nccl", link=True, simulated=True, like=("link", "nccl")),
+        Route("rdma", "rdma", variables=_FABRIC, like=("tcp",)),
+        Route("link-rdma", "rdma", link=True, variables=_FABRIC, like=("link", "tcp")),
+        Route("encrypted", "tcp", stripes=2, variables=_ENCRYPTED, like=("tcp",)),
+        Route("link-encrypted", "tcp", link=True, variables=_ENCRYPTED, like=("link", "tcp")),
         Route("cuda", "nccl", gpu=True, like=("nccl",)),
     ]
 }

@@ -18,6 +18,7 @@ class Settings:
     transport: str = "auto"
     interface: str | None = None
     timeout: float = 600.0
+    staging: str = "auto"
     stripes: int = 0  # As in the C ABI: 0 is automatic and -1 is none.
 
 
@@ -29,11 +30,18 @@ def _text(value: object, name: str) -> str:
 
 def _transport(value: object, name: str) -> str:
     transport = _text(value, name).lower()
-    if transport not in ("auto", "shm", "tcp"):
+    if transport not in ("auto", "shm", "tcp", "rdma"):
         raise ValueError(
-            f"{name} is {value!r}; use 'auto', 'shm' or 'tcp'. (GPU arrays always go over NCCL.)"
+            f"{name} is {value!r}; use 'auto', 'shm', 'tcp' or 'rdma'. (It is for host memory; "
+            f"GPU arrays go over NCCL unless they are staged.)"
         )
     return transport
+
+
+def _staging(value: object, name: str) -> str:
+    if (staging := _text(value, name).lower()) not in ("auto", "always"):
+        raise ValueError(f"{name} is {value!r}; use 'auto' or 'always'")
+    return staging
 
 
 def _interface(value: object, name: str) -> str | None:
@@ -82,6 +90,7 @@ _FROM_ENVIRONMENT: dict[str, Callable[[str, str], Any]] = {
     "transport": _transport,
     "interface": _interface,
     "timeout": _timeout_text,
+    "staging": _staging,
     "stripes": _stripes,
 }
 _configured: dict[str, Any] = {}
@@ -100,13 +109,10 @@ def current() -> Settings:
     return Settings(**values)
 
 
-def parse(transport: object, interface: object, timeout: object) -> dict[str, Any]:
-    given: list[tuple[str, object, Callable[[object, str], Any]]] = [
-        ("transport", transport, _transport),
-        ("interface", interface, _interface),
-        ("timeout", timeout, parse_timeout),
-    ]
-    return {name: check(value, name) for name, value, check in given if value is not None}
+def parse(**given: object) -> dict[str, Any]:
+    """The arguments of `configure()`."""
+    checks: dict[str, Callable[[Any, str], Any]] = _FROM_ENVIRONMENT | {"timeout": parse_timeout}
+    return {name: checks[name](value, name) for name, value in given.items() if value is not None}
 
 
 def update(values: dict[str, Any]) -> None:

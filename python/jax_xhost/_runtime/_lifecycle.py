@@ -94,16 +94,21 @@ def shutdown() -> None:
 
 
 def configure(
-    *, transport: str | None = None, interface: str | None = None, timeout: float | None = None
+    *,
+    transport: str | None = None,
+    interface: str | None = None,
+    timeout: float | None = None,
+    staging: str | None = None,
 ) -> None:
     """Overrides the environment's settings. An argument that is None changes nothing.
 
     Args:
-        transport: For host memory: "auto", "shm" or "tcp".
+        transport: For host memory: "auto", "shm", "tcp" or "rdma".
         interface: The name or address of the network interface to listen on.
         timeout: The default number of seconds without progress after which a transfer fails.
+        staging: "always" passes every array through host buffers; "auto" only where it must.
     """
-    values = _settings.parse(transport, interface, timeout)
+    values = _settings.parse(transport=transport, interface=interface, timeout=timeout, staging=staging)
     if values.get("interface"):  # The core checks it, in a session that opens no socket.
         _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
     with _lock:
