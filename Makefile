@@ -53,9 +53,9 @@ lint: $(VENV)/.tools
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: $(VENV)/.tools
-	$(BIN)/ruff check --fix .
-	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
 
 clean:
 	rm -rf $(VENV) build dist

@@ -60,7 +60,15 @@ def shared_group():
 
     def get(route, processes=2, devices=2, *, jobs=None):
         # Routes that differ only in configure() share their processes, and what those compiled.
-        key = (route.link, route.gpu, str(route.environment()), processes, devices, str(jobs))
+        key = (
+            route.link,
+            route.gpu,
+            route.cpu_peer,
+            str(route.environment()),
+            processes,
+            devices,
+            str(jobs),
+        )
         if key not in groups or groups[key].closed:
             groups[key] = Group(route, processes, devices, jobs=jobs)
         groups[key].route = route

@@ -98,6 +98,12 @@ class Event {
     supplied_ += addresses.size();
   }
 
+  std::pair<int64_t, uint64_t> Lend(int32_t peer, bool sources, uintptr_t data, uint64_t emptied) {
+    JaxXhost_Staging staging{peer, sources, reinterpret_cast<void*>(data), emptied};
+    Raise(WithoutGil([&] { return api.Event_Lend(handle_, &staging); }));
+    return {staging.next, staging.through};
+  }
+
   void Connect(double timeout, const Program& program) {
     Expansion expansion(program, nullptr, nullptr, {}, {});
     JaxXhost_Transfer_Args args = Args(timeout, {}, program, expansion);
@@ -189,6 +195,7 @@ void BindEvent(nb::module_& m) {
       .def("bind", &Event::Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("supply", &Event::Supply)
+      .def("lend", &Event::Lend)
       .def("bind_taken", &Event::BindTaken)
       .def("connect", &Event::Connect)
       .def("refuse", &Event::Refuse)

@@ -9,7 +9,7 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
   if (stage == JaxXhost_Released) return true;
   if (stage == JaxXhost_Drained) {
     const Payload& sources = m.parcel->sources();
-    return sources.late() && (m.state == Message::kStopping || m.parcel->moved < sources.supplied());
+    return sources.late() && (m.state == Message::kStopping || m.parcel->moved < sources.lent());
   }
   // An error waits for the GPU to let go of the memory, but not for sends to healthy peers.
   if (m.call->error) return !sends || m.state == Message::kStopping;

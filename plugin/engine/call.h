@@ -43,6 +43,7 @@ struct Message {
   bool confirmed = false;          // A CUDA send has vouched for its bytes.
   bool held = false;               // Its bytes wait for kGo.
   bool peer_takes_stripes = false;
+  uint64_t emptied = 0;  // Of staged destinations: the bytes that the caller has taken out.
   // It takes its turn on the channel, but the call no longer waits for it and lends it no memory.
   bool orphan = false;
   Failure error;
@@ -53,6 +54,9 @@ struct Message {
   const std::string& tag() const { return parcel->tag; }
   uint64_t size() const;  // Until it is bound, its share of what the call expects.
   bool live() const { return state < kStopping; }
+  bool awaits_emptying() const {
+    return parcel->payload.staged() && !orphan && emptied < parcel->payload.size();
+  }
   bool pending() const { return state != kEnded && !orphan; }
   // Untagged CUDA work is launched at the call, before the two ends have agreed, to keep it in
   // program order with XLA's collectives.
@@ -70,7 +74,8 @@ struct Call {
   bool bound = true;
   uint64_t expected_bytes = 0;
   std::shared_ptr<const std::string> side, peer_side;  // If it needs the peers' to be planned.
-  bool late = false;  // Some of its sources are to be supplied.
+  bool late = false;  // Some of its memory is to be supplied or lent.
+  bool staged = false;
   std::vector<void*> supplied;
   std::optional<std::string> refusal;
   JaxXhost_Pages pages{};  // What this process and the peers heard so far know.

@@ -79,6 +79,10 @@ void Engine::Abandon(Call& call) {
       Fail(message, *call.error);
     } else {
       ledger_.Orphan(message);
+      if (call.staged && message.state == Message::kMoving && !message.held) {
+        PeerOf(message.peer()).Grant(message);
+        Examine(message);
+      }
     }
   }
 }
@@ -101,7 +105,7 @@ void Engine::ReleaseHeld(Call& call) {
     if (!holds(message)) continue;
     message.held = false;
     message.since = now;
-    PeerOf(message.peer()).Send(FrameKind::kGo, message.parcel->id);
+    PeerOf(message.peer()).Grant(message);
   }
 }
 
@@ -110,7 +114,9 @@ void Engine::ReleaseHeld(Call& call) {
 // two processes could each wait for the other to make room for its next sources.
 void Engine::AdvanceLocal(Call& call, Message& local) {
   if (local.state == Message::kMoving) {
-    if (call.cuda && local.parcel->Passed(Parcel::kFinished)) ledger_.End(local);
+    const Parcel& parcel = *local.parcel;
+    bool copied = call.cuda ? parcel.Passed(Parcel::kFinished) : parcel.moved == parcel.payload.size();
+    if (copied && !local.awaits_emptying()) ledger_.End(local);
     return;
   }
   std::span earlier(call.messages.data(), &local);

@@ -30,6 +30,7 @@ class Engine final : Connector::Events, TransportEvents {
   // Moves the memory of `from` into the call. False if that is bound or released already.
   bool Bind(Call& call, Call& from);
   void Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after);
+  Failure Lend(Call& call, JaxXhost_Staging& staging);
   void FailUnready(Call& call, Error error);
   std::shared_ptr<const std::string> PeerSide(const Call& call);
   // Meets one of the call's `unmet` dependencies, or fails the call. It never blocks.

@@ -51,7 +51,7 @@ bool Engine::Poll(bool look_at_sockets) {
     progress = true;
     std::shared_ptr<Parcel> parcel = local_.Poll();
     if (Message* message = parcel ? ledger_.Find(parcel->ticket) : nullptr) {
-      parcel->moved == parcel->payload.size() ? ledger_.End(*message) : ledger_.Touch(*message->call);
+      ledger_.Touch(*message->call);
     }
   }
   if (now >= next_deadline_) CheckDeadlines(now);

@@ -52,7 +52,9 @@ bool Engine::Bind(Call& call, Call& from) {
   Time now = Clock::now();
   ledger_.DropMeeting(call);
   call.bound = true;
+  call.cuda = from.cuda;
   call.late = from.late;
+  call.staged = from.staged;
   call.side = call.peer_side = nullptr;
   call.refusal = std::move(from.refusal);
   call.pages = from.pages;
@@ -81,7 +83,7 @@ bool Engine::Bind(Call& call, Call& from) {
 
 void Engine::Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after) {
   Lock lock(mutex_);
-  if (closed_ || !call.late || call.released) return;
+  if (closed_ || !call.late || call.staged || call.released) return;
   Driving driving(*this);
   Time now = Clock::now();
   call.supplied.insert(call.supplied.end(), addresses.begin(), addresses.end());
@@ -103,6 +105,51 @@ void Engine::Supply(Call& call, std::span<void* const> addresses, const std::vec
   Flush();
 }
 
+Failure Engine::Lend(Call& call, JaxXhost_Staging& staging) {
+  Lock lock(mutex_);
+  Direction direction = staging.peer == options_.rank ? Direction::kLocal
+                        : staging.sources             ? Direction::kSend
+                                                      : Direction::kReceive;
+  auto message = std::ranges::find_if(call.messages, [&](const Message& m) {
+    return m.peer() == staging.peer && m.direction() == direction;
+  });
+  staging.next = -1;
+  staging.through = 0;
+  if (closed_ || message == call.messages.end() || !message->live() || message->orphan) return {};
+  Parcel& parcel = *message->parcel;
+  Payload& payload = staging.sources ? parcel.sources() : parcel.payload;
+  if (!payload.staged()) return {};
+  staging.next = 0;
+  // Until then, its tied leaves may yet be dropped.
+  bool receives = direction == Direction::kReceive;
+  if (message->state != Message::kMoving || (receives && message->held)) return {};
+  if (staging.data && payload.next_number() < 0) return Invalid("nothing lacks memory");
+
+  if (staging.data || staging.emptied > message->emptied) {
+    Driving driving(*this);
+    message->since = Clock::now();
+    message->emptied = std::max(message->emptied, staging.emptied);
+    if (staging.data) {
+      uint64_t begin = parcel.movable();
+      payload.Lend(staging.data);
+      if (receives) {
+        PeerOf(message->peer()).Grant(*message);
+      } else if (direction == Direction::kLocal) {
+        local_.Extend(message->parcel, begin, {});
+      } else if (message->transport) {
+        PeerOf(message->peer()).Extend(*message, begin, {});
+      }
+    }
+    if (message->emptied == parcel.payload.size()) Examine(*message);
+    Propagate();
+    driving.Resign();  // The caller goes on to the next chunk.
+    Flush();
+  }
+  staging.next = payload.next_number();
+  staging.through = receives ? parcel.confirmed : parcel.moved;
+  return {};
+}
+
 void Engine::FailUnready(Call& call, Error error) {
   Lock lock(mutex_);
   if (closed_ || (call.bound && !call.late) || call.released) return;
@@ -117,7 +164,7 @@ std::shared_ptr<const std::string> Engine::PeerSide(const Call& call) {
 
 void Engine::HoldReceives(Call& call) {
   auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
-  if (call.cuda || std::ranges::count_if(call.messages, receives) < 2) return;
+  if (call.cuda || (!call.staged && std::ranges::count_if(call.messages, receives) < 2)) return;
   for (Message& message : call.messages) {
     message.held = receives(message) && message.parcel->payload.size();
   }

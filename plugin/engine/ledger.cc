@@ -115,9 +115,10 @@ void Ledger::Report(Call& call) {
   }
   bool met = call.side && !call.error && !call.meeting_reported && call.Reached(JaxXhost_Met);
   call.meeting_reported |= met;
-  if ((release || fail || met) && call.user_id && options_.reports) {
-    meetings_ += met;
+  bool stirred = call.staged && !call.released;
+  if ((release || fail || met || stirred) && call.user_id && options_.reports) {
     reports_.push_back({call.user_id, call.error.has_value(), call.released});
+    meetings_ += IsMeeting(reports_.back());
   }
   auto ended = [](const Message& message) { return message.state == Message::kEnded; };
   if (std::ranges::all_of(call.messages, ended)) calls_.erase(&call);

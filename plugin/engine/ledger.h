@@ -36,7 +36,7 @@ class Ledger {
   // Reports what is new about the call, and forgets it if nothing of it is left.
   void Report(Call& call);
   bool has_reports() const { return !reports_.empty(); }
-  // Whether one of them asks for a call to be bound.
+  // Whether one of them asks for a call to be bound, or to be lent memory.
   bool has_meetings() const { return meetings_; }
   // The call has been bound, so its caller need not be told any more.
   void DropMeeting(const Call& call);

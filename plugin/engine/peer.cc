@@ -123,6 +123,11 @@ void Peer::Extend(Message& send, uint64_t begin, std::vector<Mark> after) {
   send.transport->Extend(send.parcel, begin, std::move(after));
 }
 
+void Peer::Grant(const Message& receive) {
+  const Payload& payload = receive.parcel->payload;
+  Send(FrameKind::kGo, receive.parcel->id, {}, receive.orphan ? payload.size() : payload.lent());
+}
+
 void Peer::OnRangeWritten(const Parcel& parcel) {
   if (Message* message = ledger().Find(parcel.ticket)) ledger().Touch(*message->call);
 }
@@ -192,7 +197,7 @@ Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
       return {};
     }
     case FrameKind::kGo:
-      sender_.OnGo(header.id);
+      sender_.OnGo(header.id, header.value);
       return {};
     case FrameKind::kDone:
       return sender_.OnDone(header.id);

@@ -32,7 +32,9 @@ class Peer final : PeerServices, Connection::Handler {
   void Post(Message& message);
   void Examine(Message& message);
   void Fail(Message& message, Error error);
-  void Extend(Message& send, uint64_t begin, std::vector<Mark> after);
+  void Extend(Message& send, uint64_t begin, std::vector<Mark> after) override;
+  // Tells the sender how many bytes the receive can take.
+  void Grant(const Message& receive);
   Failure Check(Direction direction, const std::string& tag) const;
   Time LastProgress(const Message& message) const;
 

@@ -14,6 +14,7 @@ class PeerServices {
                     uint64_t value = 0) = 0;
   // Hands the message's parcel to the transport that suits it.
   virtual void Launch(Message& message) = 0;
+  virtual void Extend(Message& send, uint64_t begin, std::vector<Mark> after) = 0;
   // Ends a message that has left its channel's queues.
   virtual void End(Message& message, Failure error = {}) = 0;
   virtual Ledger& ledger() = 0;

@@ -107,7 +107,7 @@ std::string ExplainMismatch(const std::string& tag, const View& sender, const Vi
   };
   const Terms &s = sender.terms, &r = receiver.terms;
   auto memory = [](const Terms& terms) { return terms.cuda ? "GPU memory" : "host memory"; };
-  if (s.cuda != r.cuda) return both(memory(s), memory(r), "Use GPUs at both ends or at neither.");
+  if (s.cuda != r.cuda) return both(memory(s), memory(r), "Use the same kinds of device, and the same staging setting, at both ends.");
 
   std::string_view sent = sender.description, expected = receiver.description;
   while (!sent.empty() || !expected.empty()) {

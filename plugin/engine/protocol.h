@@ -5,7 +5,7 @@
 //   receiver                         sender
 //      kOffer(id, what I expect) -->   pairs it with its oldest unmatched send on that tag
 //   <-- kStart(id)                     if they agree; if not, kDisagree(id, what I have)
-//      kGo(id) -->                     only if the offer asked to be waited for
+//      kGo(id, bytes) -->              only if the offer asked to be waited for; again for more
 //   <-- kData... kEnd(id)              (or NCCL moves the bytes, and only kEnd comes this way)
 //      kDone(id) -->
 //

@@ -124,7 +124,9 @@ void Receiver::OnDisagree(Message& message, const Terms& terms, std::string_view
 void Receiver::Examine(Message& message) {
   auto entry = channels_.find(message.tag());
   const Parcel& parcel = *message.parcel;
+  if (parcel.payload.staged()) peer_.ledger().Touch(*message.call);
   if (message.state == Message::kMoving && parcel.confirmed == parcel.payload.size() &&
+      !message.awaits_emptying() &&
       (!message.terms.cuda || !message.transport || parcel.Passed(Parcel::kFinished))) {
     peer_.Send(FrameKind::kDone, parcel.id);
     entry->second.offered.erase(std::ranges::find(entry->second.offered, &message));

@@ -167,13 +167,20 @@ void Sender::Match(Channel& channel) {
   Finish(message);
 }
 
-void Sender::OnGo(uint64_t id) {
+void Sender::OnGo(uint64_t id, uint64_t bytes) {
   auto found = matched_.find(id);
   if (found == matched_.end()) return;
   Message& message = *found->second;
-  if (message.state != Message::kMoving || !std::exchange(message.held, false)) return;
+  Payload& payload = message.parcel->payload;
+  uint64_t begin = payload.supplied();
+  if (message.state != Message::kMoving || (!message.held && bytes <= begin)) return;
+  payload.Grant(bytes);
   message.since = Clock::now();
-  if (message.parcel->payload.size()) peer_.Launch(message);
+  if (!std::exchange(message.held, false)) {
+    if (message.transport && !message.terms.cuda) peer_.Extend(message, begin, {});
+  } else if (payload.size()) {
+    peer_.Launch(message);
+  }
 }
 
 bool Sender::Agrees(Message& message, const Offer& offer) {

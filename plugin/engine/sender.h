@@ -24,7 +24,7 @@ class Sender {
 
   Failure OnOffer(Offer offer);
   void OnOfferCompleted(Offer offer);
-  void OnGo(uint64_t id);
+  void OnGo(uint64_t id, uint64_t bytes);
   Failure OnDone(uint64_t id);
   void OnReceiveFailed(uint64_t id, const Complaint& complaint);
 

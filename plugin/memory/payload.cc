@@ -18,13 +18,33 @@ void Payload::Add(Piece piece) {
   piece.start = size_;
   piece.live = piece.region.size();
   size_ += piece.live;
-  plain_ &= piece.region.plain();
-  shape_.Mix(piece.live);
-  shape_.Mix(uint64_t{piece.leaf} << 32 ^ static_cast<uint64_t>(piece.src_device) << 16 ^
-             static_cast<uint64_t>(piece.dst_device));
+  plain_ &= piece.region.plain() && !piece.staged;
+  staged_ |= piece.staged;
+  uint64_t key = uint64_t{piece.leaf} << 32 ^ static_cast<uint64_t>(piece.src_device) << 16 ^
+                 static_cast<uint64_t>(piece.dst_device);
+  if (!piece.staged || key != run_key_) {
+    shape_ = shape();
+    run_size_ = 0;
+  }
+  run_key_ = key;
+  run_size_ += piece.live;
   late_ |= piece.awaits != 0;
   ready_ += !late_;
   pieces_.push_back(std::move(piece));
+}
+
+Digest Payload::shape() const {
+  Digest shape = shape_;
+  if (run_size_) {
+    shape.Mix(run_size_);
+    shape.Mix(run_key_);
+  }
+  return shape;
+}
+
+void Payload::Lend(void* address) {
+  pieces_[ready_].region.set_base(address);
+  pieces_[ready_++].awaits = 0;
 }
 
 void Payload::Supply(std::span<void* const> addresses) {

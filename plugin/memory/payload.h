@@ -23,6 +23,7 @@ struct Piece {
   int32_t src_device = 0;  // Indices within their processes.
   int32_t dst_device = 0;
   bool snapshot = false;
+  bool staged = false;
   uint64_t awaits = 0;  // Until it has its memory, the number of that address, from 1 up.
 
   uint64_t start = 0;     // In the payload.
@@ -51,15 +52,23 @@ class Payload {
   const std::vector<Piece>& pieces() const { return pieces_; }
   uint64_t size() const { return size_; }
   // Of how the payload was cut into pieces, dropped ones included.
-  const Digest& shape() const { return shape_; }
+  Digest shape() const;
   // Whether several threads may write parts of it, in any order.
   bool plain() const { return plain_; }
 
   // Whether any piece was added without its memory, and the bytes before the first that lacks it.
   bool late() const { return late_; }
-  uint64_t supplied() const { return ready_ < pieces_.size() ? pieces_[ready_].start : size_; }
+  uint64_t lent() const { return ready_ < pieces_.size() ? pieces_[ready_].start : size_; }
+  // Those of them that may move: a staged receiver grants only what it has memory for.
+  uint64_t supplied() const { return std::min(lent(), granted_); }
+  void Grant(uint64_t bytes) { granted_ = bytes; }
   // Other threads may meanwhile read the bytes that had been supplied before.
   void Supply(std::span<void* const> addresses);
+
+  // Staged pieces get their memory one by one, and it is taken back as soon as they have moved.
+  bool staged() const { return staged_; }
+  int64_t next_number() const { return ready_ < pieces_.size() ? pieces_[ready_].awaits : -1; }
+  void Lend(void* address);
 
   // These three need an Access. Unless plain(), Scatter must be called in order.
   void Gather(uint64_t at, char* out, uint64_t bytes) const;
@@ -89,9 +98,12 @@ class Payload {
 
   std::vector<Piece> pieces_;
   uint64_t size_ = 0;
-  Digest shape_;
+  Digest shape_;  // Without the last run of pieces, which may yet grow.
+  uint64_t run_key_ = 0, run_size_ = 0;
   bool plain_ = true;
   bool late_ = false;
+  bool staged_ = false;
+  uint64_t granted_ = UINT64_MAX;
   size_t ready_ = 0;  // Pieces before this one have their memory.
   char partial_[16];  // The start of an element that is to be added once its rest arrives.
 

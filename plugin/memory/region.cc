@@ -44,7 +44,7 @@ Result<Region> Region::Create(const JaxXhost_Memory& memory, IndexCache& indices
   }
   const JaxXhost_Region* given = memory.region;
   bool adds = memory.mode != JaxXhost_Copy && memory.mode != JaxXhost_Snapshot &&
- memory.mode != JaxXhost_Supplied;
+              memory.mode != JaxXhost_Supplied && memory.mode != JaxXhost_Staged;
   if (!given) {
     if (adds) return Invalid("adding needs a region, for the width of the elements");
     region.run_ = region.units_ = region.size_ = memory.size;

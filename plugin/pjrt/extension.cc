@@ -147,7 +147,6 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
     args.channels = event->channels.data();
     args.num_channels = event->channels.size();
     args.tag = {event->call->tag.data(), event->call->tag.size()};
-    args.cuda = event->call->cuda;
     args.events = nullptr;
     args.side = {};
     args.bind_later = args.connect_only = false;
@@ -181,6 +180,13 @@ JaxXhost_Error* EventSupply(JaxXhost_Event* event, void* const* addresses, size_
     }
     event->engine->Supply(*event->call, {addresses, count}, after);
     return {};
+  });
+}
+
+JaxXhost_Error* EventLend(JaxXhost_Event* event, JaxXhost_Staging* staging) {
+  return With(event, [&]() -> Failure {
+    if (!staging) return Invalid("staging is null");
+    return event->engine->Lend(*event->call, *staging);
   });
 }
 
@@ -350,6 +356,7 @@ JaxXhost_GetExtension() {
       .Event_Fail = EventFail,
       .Event_PeerSide = EventPeerSide,
       .Event_Supply = EventSupply,
+      .Event_Lend = EventLend,
   };
   return &table;
 }

@@ -126,11 +126,14 @@ class Preparer {
       memory.size = held->size;
     }
     piece.snapshot = memory.mode == JaxXhost_Snapshot;
-    if (memory.mode == JaxXhost_Supplied && is_source && !held) {
+    piece.staged = memory.mode == JaxXhost_Staged;
+    if (ends_++ && piece.staged != out_.call->staged) return Invalid("stage all ends, or none");
+    out_.call->staged = piece.staged;
+    if (!held && (piece.staged ? !cuda : memory.mode == JaxXhost_Supplied && is_source)) {
       piece.awaits = reinterpret_cast<uintptr_t>(memory.data);
       out_.call->late = true;
     } else if (memory.mode != JaxXhost_Copy &&
-               (cuda || piece.snapshot != is_source || memory.mode == JaxXhost_Supplied)) {
+               (cuda || piece.snapshot != is_source || memory.mode >= JaxXhost_Supplied)) {
       return Invalid(Cat("mode ", memory.mode, " does not suit this end or this kind of memory"));
     }
     snapshots_ |= piece.snapshot;
@@ -226,6 +229,7 @@ class Preparer {
   std::shared_ptr<Holds> holds_;
   IndexCache indices_;
   bool snapshots_ = false;
+  size_t ends_ = 0;
 };
 
 }  // namespace

@@ -86,7 +86,8 @@ Failure Connection::BeginData(const FrameHeader& header) {
   incoming_left_ = header.size;
   if (!incoming_) return {};
   const Payload& payload = incoming_->payload;
-  if (header.value > payload.size() || header.size > payload.size() - header.value ||
+  uint64_t room = payload.staged() && !payload.closed() ? payload.lent() : payload.size();
+  if (header.value > room || header.size > room - header.value ||
       (!payload.plain() && header.value != incoming_->moved)) {
     return ProtocolError(
         Cat(header.size, " bytes at offset ", header.value, " of ", payload.size()));

@@ -47,10 +47,10 @@ std::shared_ptr<Parcel> LocalCopier::Poll() {
   parcels_.pop_front();
   Payload::Access access(parcel->payload);
   if (!access) return nullptr;
-  uint64_t stop = std::min(parcel->source.supplied(), parcel->moved + kCopySlice);
+  uint64_t stop = std::min(parcel->movable(), parcel->moved + kCopySlice);
   while (parcel->moved < stop) parcel->moved += CopySome(*parcel, stop - parcel->moved);
   FinishBulkCopies();
-  if (stop == parcel->source.supplied()) return parcel;
+  if (stop == parcel->movable()) return parcel;
   parcels_.push_back(parcel);
   return nullptr;
 }

@@ -13,7 +13,7 @@ class LocalCopier final : public Transport {
   void Submit(std::shared_ptr<Parcel> parcel) override { Extend(std::move(parcel), 0, {}); }
   void Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark>) override {
     bool queued = parcel->moved < begin;
-    if (!queued && begin < parcel->source.supplied()) parcels_.push_back(std::move(parcel));
+    if (!queued && begin < parcel->movable()) parcels_.push_back(std::move(parcel));
   }
   bool busy() const { return !parcels_.empty(); }
   // Copies one slice; parcels take turns. Returns its parcel if no more of that is supplied.

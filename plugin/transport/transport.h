@@ -56,6 +56,8 @@ struct Parcel {
 
   // What a send or a copy reads.
   Payload& sources() { return direction == Direction::kLocal ? source : payload; }
+  // The bytes that a send or a copy may have moved by now.
+  uint64_t movable() { return std::min(sources().supplied(), payload.supplied()); }
   bool Passed(Stage wanted) const { return stage >= wanted && !failed; }
 };
 

@@ -191,7 +191,9 @@ def test_layers_that_are_converted_alike_share_a_program_and_no_others_do(pair):
     def _(me):
         values = leaves(8, 64)
         with compilations() as compiled:
-            result = jax_xhost.transfer(me.array(values, 0), me.device(1), convert=convert, budget=1)
+            result = jax_xhost.transfer(
+                me.array(values, 0), me.device(1), convert=convert, budget=1
+            )
         assert sum("jax_xhost_convert" in each["fun_name"] for each in compiled) == 6
         if me.rank == 1:
             assert_equal(result, convert(values))

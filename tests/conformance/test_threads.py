@@ -23,7 +23,7 @@ from harness import (
     pointers,
 )
 from jax_xhost import _native
-from jax_xhost._memory import _backends
+from jax_xhost._memory import _cpu, _cuda, _staged
 from jax_xhost._runtime import _lifecycle, _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
@@ -218,9 +218,9 @@ def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(jax_xhost.TransferError, match="closed") as caught,
             ):
-                backends = _backends.BACKENDS
-                for name, backend in list(backends.items()):
-                    patch.setitem(backends, name, backend._replace(claim=overtaken(backend.claim)))
+                for module in (_cpu, _cuda, _staged):
+                    backend = module.BACKEND._replace(claim=overtaken(module.BACKEND.claim))
+                    patch.setattr(module, "BACKEND", backend)
                 link.receive(me.array(values, 1)).result()
             assert_equal(caught.value.dsts, values)
         me.barrier()

@@ -103,14 +103,15 @@ class Group:
             coordinator = free_address(of(len(self._processes), hosts, "127.0.0.1"))
             for index in range(count):
                 rank = len(self._processes)
+                on_cpu = route.cpu_peer and rank == size - 1
                 setup = {
                     "rank": rank,
                     "jobs": self.jobs,
                     "host": of(rank, hosts, "127.0.0.1"),
-                    "simulated": route.simulated,
+                    "simulated": route.simulated and not on_cpu,
                     "job": {"coordinator": coordinator, "processes": count, "process": index},
                 }
-                gpus = gpu_environment(rank, size, devices) if route.gpu else {}
+                gpus = gpu_environment(rank, size, devices) if route.gpu and not on_cpu else {}
                 command = of(rank, commands, (sys.executable,))
                 self._processes.append(_Process(command, setup, base | gpus | of(rank, env, {})))
 

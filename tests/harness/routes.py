@@ -17,6 +17,8 @@ class Route:
     gpu: bool = False
     stripes: int | None = None
     primed: bool = False  # a call that could be a repeat is one, even the first time
+    staged: tuple[int, ...] = ()  # the ranks that are set to stage every array
+    cpu_peer: bool = False  # the last rank has no GPU, real or simulated
     variables: tuple[tuple[str, str], ...] = ()  # of its processes' environment
     like: tuple[str, ...] = ()  # a test written for all of these routes can run on this one too
 
@@ -24,6 +26,10 @@ class Route:
     def setting(self):
         """The argument of configure(transport=). Shared memory must be chosen unasked."""
         return self.transport if self.transport in ("tcp", "rdma") else "auto"
+
+    @property
+    def stages(self):
+        return bool(self.staged or self.cpu_peer)
 
     def environment(self):
         """What this route needs in a process's environment before it starts."""
@@ -40,6 +46,8 @@ class Route:
         return self.name in names or (bool(self.like) and set(self.like) <= set(names))
 
 
+_ALL = tuple(range(8))
+_ANY_DEVICE = ("shm", "nccl")
 _FABRIC = (("FI_PROVIDER", "tcp"),)  # RDMA's calls, in software
 _ENCRYPTED = (("JAX_XHOST_ENCRYPT", "1"),)
 ROUTES = {
@@ -53,6 +61,15 @@ ROUTES = {
         Route("link", "shm", link=True),
         Route("link-tcp", "tcp", link=True, like=("link", "tcp")),
         Route("link-nccl", "nccl", link=True, simulated=True, like=("link", "nccl")),
+        Route("staged", "shm", staged=_ALL, like=_ANY_DEVICE),
+        Route("staged-0", "tcp", staged=(0,), like=_ANY_DEVICE),
+        Route("staged-1", "tcp", staged=(1,), like=_ANY_DEVICE),
+        Route("link-staged", "tcp", link=True, staged=_ALL, like=("link", "nccl")),
+        Route("link-staged-1", "shm", link=True, staged=(1,), like=("link", "nccl")),
+        Route("nccl-staged", "shm", simulated=True, staged=_ALL, like=_ANY_DEVICE),
+        Route("nccl-cpu", "shm", link=True, simulated=True, cpu_peer=True, like=("link", "nccl")),
+        Route("cuda-staged", "shm", gpu=True, staged=_ALL, like=_ANY_DEVICE),
+        Route("cuda-cpu", "shm", link=True, gpu=True, cpu_peer=True, like=("link", "nccl")),
         Route("rdma", "rdma", variables=_FABRIC, like=("tcp",)),
         Route("link-rdma", "rdma", link=True, variables=_FABRIC, like=("link", "tcp")),
         Route("encrypted", "tcp", stripes=2, variables=_ENCRYPTED, like=("tcp",)),

@@ -29,7 +29,8 @@ _PR_SET_PDEATHSIG = 1
 def begin(me, route):
     me.route = route
     priming.prime(route.primed)
-    jax_xhost.configure(transport=route.setting, timeout=TIMEOUT)
+    staging = "always" if me.rank in route.staged else "auto"
+    jax_xhost.configure(transport=route.setting, timeout=TIMEOUT, staging=staging)
     if route.link and len(me.jobs) == 2:
         me.open_link()
 

@@ -120,7 +120,11 @@ typedef enum {
   JaxXhost_Snapshot = 6,
   /* Sources only, since version 2: `data` is no address but a number from 1 up, that of the address
    * which Event_Supply will bring. Specs leave in order, each as soon as it has its memory. */
-  JaxXhost_Supplied = 7
+  JaxXhost_Supplied = 7,
+  /* Since version 2: `data` is a number from 1 up, and Event_Lend brings host memory for it while
+   * the call runs. If one end of a call is staged in this process, all are. Neighbouring staged
+   * specs with the same leaf and devices pair with the peer's as if they were one. */
+  JaxXhost_Staged = 8
 } JaxXhost_Mode;
 
 /* One end of a spec. Ignored if its device belongs to another process. */
@@ -244,7 +248,18 @@ typedef enum {
 /* Add to a stage to have the wait give up early while Session_Collect has a call to bind. */
 #define JAX_XHOST_UNLESS_MET 0x100
 
-/* A call with a `side` is also reported, with neither flag, when it is Met and yet to be bound. */
+/* The staged sources that go to one peer, or the staged destinations that come from one. */
+typedef struct JaxXhost_Staging {
+  int32_t peer; /* This process, for copies. */
+  bool sources;
+  void* data;       /* Optional: the memory for the `next` that the last call gave. */
+  uint64_t emptied; /* Of destinations: the bytes that the caller has taken out. They end at all. */
+  int64_t next;     /* out: the first number that lacks memory; 0 until agreed, -1 if none does. */
+  uint64_t through; /* out: the memory of this many bytes has been read, or filled. */
+} JaxXhost_Staging;
+
+/* A call with a `side` is also reported, with neither flag, when it is Met and yet to be bound. So
+ * is a staged call, whenever Event_Lend may have news. */
 typedef struct JaxXhost_Report {
   uint64_t user_id;
   bool failed;
@@ -328,9 +343,9 @@ typedef struct JaxXhost_Extension {
 
   /* Since version 2. */
   /* Gives a bind_later call its memory, or its refusal. Of `args` it reads the dependencies, specs,
-   * description, pages, ties and refusal. It does nothing to a call that is bound or released. */
+   * cuda, description, pages, ties and refusal. It does nothing to a bound or released call. */
   JaxXhost_Error* (*Event_Bind)(JaxXhost_Event* event, const JaxXhost_Transfer_Args* args);
-  /* Fails a call that is yet to be bound or has supplied sources, with a JaxXhost_Code. */
+  /* Fails a call that is yet to be bound, or has supplied or staged ends, with a JaxXhost_Code. */
   void (*Event_Fail)(JaxXhost_Event* event, int32_t code, const char* message);
   /* Once Met, and until it is bound: the longest `side` that the peers passed. */
   void (*Event_PeerSide)(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context);
@@ -338,6 +353,9 @@ typedef struct JaxXhost_Extension {
    * until JaxXhost_Drained. The dependencies are JaxXhost_SendAfterStream ones. */
   JaxXhost_Error* (*Event_Supply)(JaxXhost_Event* event, void* const* addresses, size_t count,
                                   const JaxXhost_Dependency* dependencies, size_t num_dependencies);
+  /* Lends memory to a bound call's JaxXhost_Staged ends, in order, until it is `through` or the
+   * call is released. A sender sends no more than its receiver has been lent memory for. */
+  JaxXhost_Error* (*Event_Lend)(JaxXhost_Event* event, JaxXhost_Staging* staging);
 } JaxXhost_Extension;
 
 /* The table alone, without a PJRT plugin behind it. */

@@ -77,7 +77,7 @@ def key_shape(dtype: Any) -> tuple[int, ...]:
 def pruned(
     traced: Any, hoisted: Sequence[Any], outputs: Sequence[int]
 ) -> tuple[Callable[..., list[Any]], list[int]]:
-    """A function that makes only these outputs of `jit(f).trace(...)`, and the inputs that it takes.
+    """A function that makes only these outputs of `jit(f).trace(...)`, and the inputs it takes.
 
     The results of the `hoisted` equations count as further inputs.
     """

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_xhost._memory._backends import BACKENDS
+from jax_xhost._memory import _backends
 from jax_xhost._plan._halves import Planned, plan_halves
 from jax_xhost._plan._plan import check_addable
 from jax_xhost._runtime._call import Call, Channels, Described, Options, parse_accumulate
@@ -47,16 +47,18 @@ class Direction:
         if sends and tree.side.host:
             tree, leaves, manifest = _host.load(tree, leaves, 0)
         side = _description.shifted(tree.side, self._first_rank)
-        ours = Description(side, rows, axes, accumulate, order, manifest)
+        ours = Description(
+            side, rows, axes, accumulate, order, manifest, _backends.takes_nccl(tree.side)
+        )
         call = Call(
             tree if sends else None,
             None if sends else tree,
             self._channels,
-            BACKENDS[side.platform],
+            _backends.choose(ours.nccl, tree.side),
             (0, 0),
             sends and bool(rows.owners) and not stream,
-            None,
             ours,
+            None,
             _description.encode(ours, self._here.rank == self._first_rank),
             functools.partial(self._hear, ours),
             _local_bytes(ours),

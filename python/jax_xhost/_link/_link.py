@@ -8,8 +8,7 @@ from jax.profiler import TraceAnnotation
 from jax_xhost._base import _compat
 from jax_xhost._link._direction import Direction
 from jax_xhost._runtime import _lifecycle
-from jax_xhost._runtime._call import Options
-from jax_xhost._runtime._convert import DEFAULT_BUDGET
+from jax_xhost._runtime._call import DEFAULT_BUDGET, Options
 from jax_xhost._runtime._session import Session
 from jax_xhost._runtime._start import start
 from jax_xhost._runtime._transfer import Transfer
@@ -66,12 +65,13 @@ class Link:
         index: Index | None = None,
         axis: Axis = 0,
         accumulate: bool = False,
+        budget: float = DEFAULT_BUDGET,
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
         """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
         with TraceAnnotation("jax_xhost.receive"):
-            options = None, index, axis, accumulate, None, None
+            options = None, index, axis, accumulate, None, budget
             return self._start(self._inward, None, dsts, options, tag, timeout)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Destinations among which are host leaves, whose types are known only with the plan."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -32,10 +33,18 @@ class Arrivals:
 
     def expose(self, planned: Planned) -> Exposed:
         """The first answer stands."""
-        plan, pages, side, arrivals = planned
-        addresses, streams = self._claimed.expose(plan, pages)
+        addresses, streams = self._claimed.expose(planned.plan, planned.pages)
+        for members, arrays in self.parts(planned)[1:]:
+            more, more_streams = arrays.expose(planned.plan.part(tuple(members)), planned.pages)
+            addresses, streams = [*addresses, *more], [*streams, *more_streams]
+        return addresses, streams
+
+    def parts(self, planned: Planned) -> list[tuple[Sequence[int], Destinations]]:
+        """The arrays that are written, each group with the leaves that it stands for."""
+        _, _, side, arrivals = planned
+        claimed = (range(len(side.leaves)), self._claimed)
         if arrivals is None:
-            return addresses, streams
+            return [claimed]
         self._values = {i: arrivals[i] for i in side.host if side.leaves[i] is VALUE}
         self._types = {
             i: arrivals.get(i) or NumPyType(np.dtype(side.leaves[i].dtype), (), True)
@@ -43,14 +52,14 @@ class Arrivals:
             if side.leaves[i].devices
         }
         if not self._types:
-            return addresses, streams
+            return [claimed]
         size = sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in self._types.values())
         if size > self._room:
             raise ValueError(
                 f"the NumPy arrays that are sent take {size} bytes, and those in dsts leave room "
                 f"for {self._room}; pass arrays of the sources' sizes there"
             )
-        device = _placement.local_devices(side.platform)[0]
+        device = _placement.device_for_host_leaves(self._tree.side.platform)
         where = jax.sharding.make_single_device_sharding(device)
         specs = {
             f"{i:06}": jax.ShapeDtypeStruct(
@@ -60,8 +69,7 @@ class Arrivals:
         }
         arrays = self._backend.claim(self._core, Held(*flatten(specs, "dsts"), [], [], ()))
         self._arrays = self._arrays or arrays
-        more, more_streams = self._arrays.expose(plan.part(tuple(self._types)), pages)
-        return [*addresses, *more], [*streams, *more_streams]
+        return [claimed, (tuple(self._types), self._arrays)]
 
     def hand_back(self, event: _native.Event) -> Any:
         self._claimed.hand_back(event)

@@ -55,13 +55,15 @@ class Sources(abc.ABC):
 class Destinations:
     """Claimed destinations, from the fence until they are handed back."""
 
-    __slots__ = ("_addresses", "_arrays", "_tree", "ties")
+    __slots__ = ("_addresses", "_arrays", "_tree", "collect", "ties")
 
     def __init__(self, held: Held, wait: bool = False) -> None:
         """With `wait`, it returns when earlier computations have finished with the memory."""
         tree, leaves, _, before, ties = held
         self._tree, self.ties = tree, ties
         self._arrays, self._addresses = leaves, before
+        # If programs write them: stops that, and gives the leaves that have been written.
+        self.collect: Callable[[], dict[int, Any]] | None = None
         if not tree.all_remote_arrays:
             fence = _fence.fence_for(tree, leaves, ties)
             self._arrays, self._addresses = fence.consume(leaves, before)
@@ -72,7 +74,13 @@ class Destinations:
         """The first answer stands."""
         return self._addresses, ()
 
+    def array(self, i: int) -> Any:
+        return self._arrays[i]
+
     def leaves(self) -> list[Any]:
+        if self.collect:
+            for i, array in self.collect().items():
+                self._arrays[i] = array
         return _fence.wrap(self._tree, self._arrays, self.ties)
 
     def as_they_are(self) -> Any:
@@ -87,6 +95,6 @@ class Backend(NamedTuple):
     borrow: Callable[[Core, Held, bool, _native.Loans], Sources]
     claim: Callable[[Core, Held], Destinations]
     warm_up: Callable[[Core, Tree, list[Any]], None]  # Given the destinations.
-    cuda: bool  # What to tell the core of its addresses.
-    copies_lent: bool  # Whether an array that is still being sent can be claimed, by a copy.
-    awaits_sources: bool  # Whether borrowing blocks until they have been computed.
+    # Whether the core can address its memory, and an array that is still being sent can be claimed,
+    # by a copy. Other memory goes by NCCL if the plan says so, and is staged if not.
+    host: bool

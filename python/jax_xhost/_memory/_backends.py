@@ -1,14 +1,35 @@
-"""Which backend serves which platform, and what is checked before any of them is asked."""
+"""Which backend serves which call, and what is checked before any of them is asked."""
 
 from typing import Any
 
 from jax_xhost import _native
-from jax_xhost._base import _compat
-from jax_xhost._memory import _aliasing, _cpu, _cuda
-from jax_xhost._memory._backend import Held
+from jax_xhost._base import _compat, _settings
+from jax_xhost._memory import _aliasing, _cpu, _cuda, _staged
+from jax_xhost._memory._backend import Backend, Held
+from jax_xhost._tree._leaf import Side
 from jax_xhost._tree._trees import Tree
 
-BACKENDS = {"cpu": _cpu.BACKEND, "cuda": _cuda.BACKEND}
+
+def _is_direct(platform: str, wanted: str) -> bool:
+    return platform == wanted and _settings.current().staging == "auto"
+
+
+def takes_nccl(*sides: Side) -> bool:
+    """Whether these sides would. It carries a call if both of its sides do."""
+    return all(_is_direct(side.platform, "cuda") for side in sides)
+
+
+def choose(nccl: bool, *sides: Side) -> Backend:
+    """For those of a call's sides that this process knows."""
+    if nccl:
+        return _cuda.BACKEND
+    direct = all(_is_direct(side.platform, "cpu") for side in sides if side.held or side.host)
+    return _cpu.BACKEND if direct else _staged.BACKEND
+
+
+def blocks(side: Side) -> bool:
+    """Whether asking for these sources' addresses waits, with the GIL held, for their values."""
+    return side.platform == "cpu"
 
 
 def find_memory(
@@ -40,7 +61,7 @@ def check_not_lent(held: Held) -> None:
     side = held.tree.side
     for i in side.held:
         array = held.tree.plain(held.leaves, i)
-        if array is None or side.leaves[i].empty or BACKENDS[side.leaves[i].platform].copies_lent:
+        if array is None or side.leaves[i].empty or _is_direct(side.platform, "cpu"):
             continue
         if _native.Loans.lenders(_compat.memory_of(array)):
             raise ValueError(

@@ -84,7 +84,5 @@ BACKEND = Backend(
     borrow=_Sources,
     claim=lambda core, held: Destinations(held, wait=True),
     warm_up=lambda core, tree, leaves: None,
-    cuda=False,
-    copies_lent=True,
-    awaits_sources=True,
+    host=True,
 )

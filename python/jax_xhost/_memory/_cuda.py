@@ -4,35 +4,26 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
 from jax_xhost._memory import _fence, _packing
-from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held, Sources
+from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held
 from jax_xhost._memory._packing import Box
+from jax_xhost._memory._shards import DeviceSources, box_of, plain_shards
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._pieces import (
     DST_BUFFER,
-    DST_OFFSET,
-    EXTENTS,
     ORIGIN,
-    SELECTION,
     SRC_BUFFER,
-    SRC_OFFSET,
-    strides_of,
 )
 from jax_xhost._plan._plan import Plan
 from jax_xhost._tree import _placement
-from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import Leaf
-from jax_xhost._tree._rows import axis_of
-from jax_xhost._tree._tiling import Ints
 from jax_xhost._tree._trees import SPEC, Tree
 
 HAND_BACK_TARGET = "jax_xhost_hand_back"
@@ -62,14 +53,6 @@ def hand_back_program(shards: list[jax.Array]) -> list[jax.Array]:
     types = [jax.ShapeDtypeStruct(shard.shape, shard.dtype) for shard in shards]
     aliases = {i: i for i in range(len(shards))}
     return list(jax.ffi.ffi_call(HAND_BACK_TARGET, types, input_output_aliases=aliases)(*shards))
-
-
-def plain_shards(array: Any) -> list[Any]:
-    """The local shards, free of any mesh. An array on one device is its own shard, and has one."""
-    shards = list(_compat.shards(array))
-    if len(shards) == 1 and isinstance(shards[0].sharding, jax.NamedSharding):
-        return [shards[0].addressable_data(0)]
-    return shards
 
 
 def _batches(shards: list[Any]) -> Iterator[list[int]]:
@@ -125,64 +108,29 @@ def _boxes(
     plan: Plan, index: int, leaf: Leaf, pages: Pages, source: bool
 ) -> Iterator[tuple[int, Box | None]]:
     """The shard and box of each piece that this process reads, or writes. None if it is empty."""
-    leaf_plan, strides = plan.leaves[index], strides_of(leaf)
-    buffer, offset = (SRC_BUFFER, SRC_OFFSET) if source else (DST_BUFFER, DST_OFFSET)
-    for row in leaf_plan.pieces.rows.tolist():
-        if row[buffer] < 0 or (source and row[ORIGIN] >= 0):
-            continue
-        start = tuple(row[offset] // s % n for s, n in zip(strides, leaf.shard_shape, strict=True))
-        extents, axis, chosen = row[EXTENTS:], leaf_plan.axis, None
-        if axis is not None:
-            count, *both = pages.selections[plan.first_selectors[index] + row[SELECTION]]
-            chosen = both[not source]
-            extents[axis] = leaf.shard_shape[axis] if count else 0
-        yield row[buffer], Box(start, tuple(extents), axis or 0, chosen) if all(extents) else None
+    buffer = SRC_BUFFER if source else DST_BUFFER
+    for row in plan.leaves[index].pieces.rows.tolist():
+        if row[buffer] >= 0 and not (source and row[ORIGIN] >= 0):
+            yield row[buffer], box_of(plan, index, leaf, pages, row, source)
 
 
-class _Sources(Sources):
-    __slots__ = ("_detached", "_exposed", "_leaves")
+class _Sources(DeviceSources):
+    __slots__ = ("_exposed",)
 
     def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
         _prepare(core)
         super().__init__(core, held, gathers, loans)
-        self._leaves = held.leaves
-        # By leaf and place: a shard, and where its pages are in it if it is a gathered copy.
-        self._detached: dict[tuple[int, int], tuple[Any, Callable[[Ints], Ints] | None]] = {}
         self._exposed: Exposed | None = None
-
-    def _shard(self, i: int, place: int) -> tuple[Any, Callable[[Ints], Ints] | None]:
-        if self._detached:
-            return self._detached[i, place]
-        return plain_shards(self._tree.plain(self._leaves, i))[place], None
 
     def _lend(self, streams: Streams, shard: Any) -> int:
         address = int(shard.unsafe_buffer_pointer())
         self._loans.add(streams.wait_for(shard), [address])
         return address
 
-    def detach(self, description: Description) -> None:
+    def _keep(self, shards: list[Any]) -> None:
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
-        side, rows, axes = description[:3]
-        found: dict[tuple[int, int], tuple[Any, Callable[[Ints], Ints] | None]] = {}
-        for i in side.held:
-            leaf, index, axis = side.leaves[i], rows.of(i), axis_of(axes, i)
-            for place, shard in enumerate(plain_shards(self._tree.plain(self._leaves, i))):
-                if leaf.empty or (leaf.borrowable and not self.gathers):
-                    # A second handle, which `delete()` on the user's array leaves alone.
-                    found[i, place] = shard.addressable_data(0), None
-                    if not leaf.empty:
-                        self._lend(streams, shard)
-                    continue
-                with _compat.plain_context(leaf.bits >= 64):
-                    if index is None:
-                        found[i, place] = jnp.copy(shard), None
-                    else:
-                        kept = np.unique(index % leaf.shard_shape[axis % leaf.ndim])
-                        found[i, place] = (
-                            _packing.take(shard, kept, axis % leaf.ndim),
-                            kept.searchsorted,
-                        )
-        self._detached, self._leaves = found, []
+        for shard in shards:
+            self._lend(streams, shard)
 
     def expose(self, plan: Plan, pages: Pages) -> Exposed:
         if self._exposed:
@@ -192,24 +140,16 @@ class _Sources(Sources):
         for i in self._tree.side.held:
             leaf = self._tree.side.leaves[i]
             if not plan.leaves[i].src_packed:
-                shards = [self._shard(i, place)[0] for place in range(len(leaf.devices))]
+                shards = [self.shard(i, place)[0] for place in range(len(leaf.devices))]
             else:
-                with _compat.plain_context(leaf.bits >= 64):
-                    boxes = _boxes(plan, i, leaf, pages, source=True)
-                    shards = [box and _pack(*self._shard(i, place), box) for place, box in boxes]
+                boxes = _boxes(plan, i, leaf, pages, source=True)
+                shards = [box and self.pack(i, place, box) for place, box in boxes]
             for shard in shards:
                 addresses.append(
                     _NOWHERE if shard is None or leaf.empty else self._lend(streams, shard)
                 )
         self._exposed = self._exposed or (addresses, streams.dependencies())
         return self._exposed
-
-
-def _pack(shard: Any, relocate: Callable[[Ints], Ints] | None, box: Box) -> Any:
-    if relocate is not None and box.pages is not None:
-        extents = (*box.extents[: box.axis], shard.shape[box.axis], *box.extents[box.axis + 1 :])
-        box = Box(box.start, extents, box.axis, relocate(box.pages))
-    return _packing.pack(shard, box)
 
 
 @dataclasses.dataclass
@@ -315,6 +255,4 @@ def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
             hand_back_program.lower([shards[m] for m in members]).compile()
 
 
-BACKEND = Backend(
-    _Sources, _Destinations, _warm_up, cuda=True, copies_lent=False, awaits_sources=False
-)
+BACKEND = Backend(_Sources, _Destinations, _warm_up, host=False)

@@ -1,6 +1,6 @@
-"""XLA programs that move one piece between a GPU shard and a flat temporary array.
+"""XLA programs that move a box between a shard and a flat temporary array.
 
-They do what NCCL and plain copies cannot: gather at the call, add, reorder a layout, and address
+They do what NCCL and the core cannot: gather at the call, add, reorder a layout, and address
 parts of bytes. Page counts are padded to a power of two, so few programs are ever compiled.
 """
 
@@ -19,7 +19,7 @@ from jax_xhost._tree._tiling import Ints
 
 
 class Box(NamedTuple):
-    """Part of a shard. With pages, it spans the shard along their axis."""
+    """Part of a shard. With pages, its extent along their axis is 1."""
 
     start: tuple[int, ...]
     extents: tuple[int, ...]
@@ -34,24 +34,29 @@ class Box(NamedTuple):
         pages[: len(self.pages)] = self.pages
         return start, pages, np.int32(len(self.pages))
 
+    def size(self) -> int:
+        return math.prod(self.extents) * (1 if self.pages is None else len(self.pages))
+
     def packed_size(self) -> int:
-        if self.pages is None:
-            return math.prod(self.extents)
-        return math.prod(self.extents) // self.extents[self.axis] * padded(len(self.pages))
+        return math.prod(self.extents) * (1 if self.pages is None else padded(len(self.pages)))
 
 
 def padded(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def is_emulated(dtype: Any) -> bool:
+    """Whether XLA may move its elements by way of a wider float, which is slow and alters NaNs."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
+
+
 def _to_work(x: jax.Array, add: bool) -> jax.Array:
     """The array in a type that XLA can index, and moves bit for bit."""
     bits = jax.dtypes.itemsize_bits(x.dtype)
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
-    if x.dtype == jnp.bool_ or (bits >= 8 and (add or not is_float)):
+    if x.dtype == jnp.bool_ or (bits >= 8 and (add or not is_emulated(x.dtype))):
         return x
     if add:
-        return x.astype(jnp.float32 if is_float else jnp.int8)
+        return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int8)
     raw = lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}"))
     return raw.astype(jnp.uint8) if bits < 8 else raw
 
@@ -62,22 +67,41 @@ def _from_work(x: jax.Array, dtype: Any, add: bool) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
 
 
-def _rows(extents: tuple[int, ...], axis: int, pages: jax.Array, count: jax.Array) -> jax.Array:
-    """Where each packed row lies in the box. The padding's rows come last, and lie outside it."""
-    packed = jnp.arange(math.prod(extents[:axis]) * len(pages), dtype=jnp.int32)
-    outer = jnp.minimum(lax.div(packed, count), math.prod(extents[:axis]))
-    return outer * extents[axis] + pages[lax.rem(packed, count)]
+def _beside(shard: Any, x: Any) -> Any:
+    """In the shard's kind of memory."""
+    space = jax.typeof(shard).memory_space
+    return x if space == jax.typeof(x).memory_space else jax.device_put(x, space)
+
+
+def _corners(
+    shard: Any, extents: tuple[int, ...], axis: int, start: Any, pages: Any, count: Any
+) -> Any:
+    """Where each packed row begins in the shard. The padding's rows come last, and lie outside."""
+    outer, page = jnp.divmod(jnp.arange(math.prod(extents[:axis]) * len(pages)), count)
+    page = jnp.where(outer < math.prod(extents[:axis]), pages[page], shard.shape[axis])
+    columns = [*jnp.unravel_index(outer, extents[:axis]), page]
+    columns += [jnp.zeros_like(page)] * (len(extents) - len(columns))
+    return _beside(shard, start + jnp.stack(columns, axis=1).astype(start.dtype))
+
+
+def _dimensions(rank: int, axis: int) -> tuple[tuple[int, ...], ...]:
+    """Of a gather or scatter of rows that begin after the axis."""
+    return tuple(range(1, rank - axis)), tuple(range(axis + 1)), tuple(range(rank))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack(
     shard: Any, extents: tuple[int, ...], axis: int, start: Any, pages: Any, count: Any
 ) -> Any:
-    box = lax.dynamic_slice(_to_work(shard, False), list(start), extents)
-    if pages is not None:
-        rows = box.reshape(-1, math.prod(extents[axis + 1 :]))
-        box = rows.at[_rows(extents, axis, pages, count)].get(mode="clip")
-    return _from_work(box.reshape(-1), shard.dtype, False)
+    work = _to_work(shard, False)
+    if pages is None:
+        box = lax.dynamic_slice(work, list(start), extents)
+    else:
+        corners = _corners(shard, extents, axis, start, pages, count)
+        numbers = lax.GatherDimensionNumbers(*_dimensions(shard.ndim, axis))
+        row = (1,) * (axis + 1) + extents[axis + 1 :]
+        box = lax.gather(work, corners, numbers, row, mode="clip")
+    return _from_work(jax.device_put(box, jax.memory.Space.Device).reshape(-1), shard.dtype, False)
 
 
 def _unpack(
@@ -91,16 +115,17 @@ def _unpack(
     count: Any,
 ) -> Any:
     work, values = _to_work(shard, add), _to_work(packed, add)
-    box = lax.dynamic_slice(work, list(start), extents)
     if pages is None:
-        box = box + values.reshape(extents) if add else values.reshape(extents)
+        box = _beside(shard, values.reshape(extents))
+        if add:
+            box += lax.dynamic_slice(work, list(start), extents)
+        work = lax.dynamic_update_slice(work, box, list(start))
     else:
-        inner = math.prod(extents[axis + 1 :])
-        rows = box.reshape(-1, inner).at[_rows(extents, axis, pages, count)]
-        box = (rows.add if add else rows.set)(values.reshape(-1, inner), mode="drop").reshape(
-            extents
-        )
-    return _from_work(lax.dynamic_update_slice(work, box, list(start)), shard.dtype, add)
+        corners = _corners(shard, extents, axis, start, pages, count)
+        numbers = lax.ScatterDimensionNumbers(*_dimensions(shard.ndim, axis))
+        rows = _beside(shard, values.reshape(-1, *extents[axis + 1 :]))
+        work = (lax.scatter_add if add else lax.scatter)(work, corners, rows, numbers, mode="drop")
+    return _from_work(work, shard.dtype, add)
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,11 +143,22 @@ def unpack(shard: Any, leaf: Leaf, packed: Any, box: Box, add: bool) -> Any:
     return program(shard, packed, box.extents, box.axis, add, *box.arguments())
 
 
+@functools.lru_cache(maxsize=256)
+def _viewer(where: Any) -> Any:
+    return jax.jit(
+        lax.bitcast_convert_type, static_argnums=1, donate_argnums=0, out_shardings=where
+    )
+
+
+def view(shard: Any, leaf: Leaf, dtype: Any) -> Any:
+    """Consumes the shard; the result has its memory and its bits."""
+    return _viewer(_fence.placement(shard.sharding, leaf))(shard, dtype)
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def _take(shard: Any, pages: Any, axis: int) -> Any:
-    return _from_work(
-        jnp.take(_to_work(shard, False), pages, axis, mode="clip"), shard.dtype, False
-    )
+    taken = jnp.take(_to_work(shard, False), _beside(shard, pages), axis, mode="clip")
+    return _from_work(taken, shard.dtype, False)
 
 
 def take(shard: Any, pages: Ints, axis: int) -> Any:

@@ -25,14 +25,6 @@ def check_paths(src: Side, dst: Side) -> None:
     )
 
 
-def check_platforms(src: Side, dst: Side) -> None:
-    if src.platform != dst.platform:
-        raise ValueError(
-            f"{src.name(0)} is on {src.platform} in arrays but on {dst.platform} in dsts; both "
-            f"must be on CPUs or both on GPUs, so move one with jax.device_put first"
-        )
-
-
 def check_leaf(
     src: Side, dst: Side, i: int, axis: int, owners: tuple[int, int], peer_may_index: bool
 ) -> Paging:

@@ -27,7 +27,11 @@ class Input(NamedTuple):
         """Takes its own off the front."""
         array, starts = next(arguments), dict(zip(self.dims, arguments, strict=False))
         corner = [starts.get(dim, np.int32(0)) for dim in range(len(self.shape))]
-        return lax.dynamic_slice(array, corner, self.shape, allow_negative_indices=False) if starts else array
+        return (
+            lax.dynamic_slice(array, corner, self.shape, allow_negative_indices=False)
+            if starts
+            else array
+        )
 
 
 class Task(NamedTuple):
@@ -95,17 +99,16 @@ class Dataflow:
         read = {id(var) for var in itertools.chain(results, *(step.invars for step in steps))}
         inputs = sorted(self._inputs[var] for var in read if var in self._inputs)
         given = [self._given[i] for i in inputs]
-        local = dict(zip(map(id, itertools.chain(given, *(s.outvars for s in steps))), itertools.count()))
+        local = dict(
+            zip(map(id, itertools.chain(given, *(s.outvars for s in steps))), itertools.count())
+        )
 
         def name(var: Any) -> Hashable:
             if isinstance(var, Literal):
                 return var.aval, np.asarray(var.val).tobytes()
             return local.get(id(var), var)  # A constant is equal only to itself.
 
-        work = tuple(
-            (s.primitive, *s.params.items(), s.ctx, *map(name, s.invars))
-            for s in steps
-        )
+        work = tuple((s.primitive, *s.params.items(), s.ctx, *map(name, s.invars)) for s in steps)
         form = *(var.aval for var in given), work, *map(name, results)
         return Task(outputs, [self.inputs[i] for i in inputs], form)
 

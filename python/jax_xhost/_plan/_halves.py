@@ -39,20 +39,35 @@ def plan_halves(
         if here.rank in receivers:
             arrivals = dict(zip(src.side.host, entries, strict=True))
     owners = src.rows.owners, dst.rows.owners
-    plan = plan_call(src.side, side, here, axes, owners, gathers, dst.accumulate, src.order, scope)
+    plan = plan_call(
+        src.side,
+        side,
+        here,
+        axes,
+        owners,
+        gathers,
+        dst.accumulate,
+        src.order,
+        scope,
+        src.nccl and dst.nccl,
+    )
     pages = plan.plain_pages or plan.pager.select(src.rows.values, dst.rows.values)
     return Planned(plan, pages, side, arrivals)
 
 
-def plan_for_any_index(src: Side, dst: Side, here: Place, order: tuple[int, ...]) -> Plan:
+def plan_for_any_index(
+    src: Side, dst: Side, here: Place, order: tuple[int, ...], cuda: bool
+) -> Plan:
     """One that uses the devices which the call may, whatever its indices turn out to be."""
     if src.host or dst.host:
         dst = _settled(src, dst, dst.processes, here.rank)
     differing = _agreement.differing_axes(src, dst)
     if all(axis is None for axis in differing):
-        return plan_call(src, dst, here, 0, ((), ()), False, False, order, "job")
+        return plan_call(src, dst, here, 0, ((), ()), False, False, order, "job", cuda)
     owners = tuple(-1 if axis is None else 0 for axis in differing)
-    return plan_call(src, dst, here, tuple(axis or 0 for axis in differing), (owners, owners))
+    return plan_call(
+        src, dst, here, tuple(axis or 0 for axis in differing), (owners, owners), cuda=cuda
+    )
 
 
 def _common_axes(src: Description, dst: Description) -> Axes:

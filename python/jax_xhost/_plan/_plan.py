@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,11 +45,13 @@ class LeafPlan:
 class Plan:
     leaves: list[LeafPlan]
     first_selectors: list[int]  # By leaf: where its own are among the pages' selections.
+    order: Sequence[int]  # In which the leaves travel.
     channels: list[tuple[int, bool]]
     pager: Pager
     plain_pages: Pages | None  # If the call has no index here.
     accumulate: bool
     cuda: bool
+    description: str
     program: _native.Program
 
     def part(self, members: tuple[int, ...]) -> "Plan":
@@ -97,14 +100,21 @@ def check_addable(dst: Side) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _plan_leaf(
-    src: Leaf, dst: Leaf, here: Place, axis: int | None, salt: int, gathers: bool, accumulate: bool
+    src: Leaf,
+    dst: Leaf,
+    here: Place,
+    axis: int | None,
+    salt: int,
+    gathers: bool,
+    accumulate: bool,
+    cuda: bool,
 ) -> LeafPlan:
     pieces = cut(src, dst, here, axis, salt)
     rows = pieces.rows
     src_mode, (dst_mode, table) = _abi.COPY, (_abi.COPY, b"")
     src_packed = dst_packed = False
     src_buffers, dst_buffers = len(src.devices), len(dst.devices)
-    if src.platform != "cuda":
+    if not cuda:
         src_mode = _abi.SNAPSHOT if gathers or not src.borrowable else _abi.COPY
         if accumulate and dst.devices:
             dst_mode, table = _addition(dst.dtype, dst.bits)
@@ -150,6 +160,7 @@ def plan_call(
     accumulate: bool = False,
     order: tuple[int, ...] = (),
     scope: str = "job",
+    cuda: bool = False,
 ) -> Plan:
     """Raises if the two sides do not fit.
 
@@ -162,6 +173,7 @@ def plan_call(
         order: In which the leaves travel, if not in that of their paths.
         scope: "job"; "link", where both indices are known and adding is the receiver's affair; or
             "process", for copies that concern no peer.
+        cuda: Whether NCCL carries it.
     """
     _agreement.check_paths(src, dst)
     held = (bool(src.held), bool(dst.held)) if scope == "job" else (True, True)
@@ -181,31 +193,40 @@ def plan_call(
             paging_of.append(number := pagings.setdefault(paging, (len(pagings), i))[0])
             salts[s.shape] += 1
             salt = salts[s.shape] % overlaps_of(s, d, here, leaf_axis).period
-        leaves.append(leaf := _plan_leaf(s, d, here, leaf_axis, salt, gathers, accumulate))
+        leaves.append(leaf := _plan_leaf(s, d, here, leaf_axis, salt, gathers, accumulate, cuda))
         if (number, leaf) not in known:
             known[number, leaf] = len(selectors)
             selectors += [(number, selector) for selector in leaf.pieces.selectors]
         first_selectors.append(known[number, leaf])
-    _agreement.check_platforms(src, dst)
     if accumulate:
         check_addable(dst)
 
     options = f", accumulate={accumulate}" if scope == "job" else ""
     description = _agreement.describe(src, dst, axes, options, order)
     channels = [] if scope == "process" else channels_of(src.processes, dst.processes, here.rank)
-    cuda = src.platform == "cuda"
     firsts = [(paging, first) for paging, (_, first) in pagings.items()]
     pager = Pager(src, held, firsts, np.array(paging_of, np.int64), selectors)
     pages = None if any(owners) else pager.select((), ())
-    entries = _entries(leaves, first_selectors, dst, order)
+    travel = order or range(len(leaves))
+    entries = _entries(leaves, first_selectors, dst, travel)
     program = _native.Program(entries, channels, description, cuda)
-    return Plan(leaves, first_selectors, channels, pager, pages, accumulate, cuda, program)
+    return Plan(
+        leaves,
+        first_selectors,
+        travel,
+        channels,
+        pager,
+        pages,
+        accumulate,
+        cuda,
+        description,
+        program,
+    )
 
 
 def _entries(
-    leaves: list[LeafPlan], first_selectors: list[int], dst: Side, order: tuple[int, ...]
+    leaves: list[LeafPlan], first_selectors: list[int], dst: Side, read: Sequence[int]
 ) -> list[tuple[_native.LeafProgram, int, int, int, int]]:
-    read = order or range(len(leaves))
     written = sorted(range(len(leaves)), key=lambda i: dst.leaves[i].host)
     first_src = itertools.accumulate((leaves[i].src_buffers for i in read), initial=0)
     starts = itertools.accumulate((leaves[i].dst_buffers for i in written), initial=0)

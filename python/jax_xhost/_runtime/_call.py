@@ -1,6 +1,7 @@
 """A call, once its trees have been described."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -8,6 +9,8 @@ from jax_xhost._memory._backend import Backend
 from jax_xhost._plan._halves import Planned
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._trees import Tree
+
+DEFAULT_BUDGET = 256 << 20
 
 Channels: TypeAlias = Sequence[tuple[int, bool]]  # A peer, and whether we send to it.
 # As the user gave them: src_index, dst_index, axis, accumulate, convert and budget.
@@ -42,8 +45,8 @@ class Call:
     backend: Backend
     marks: tuple[int, int]  # The sides of its JaxXhost_Origin.
     gathers: bool
+    ours: Description  # Our sources, or else our destinations.
     planned: Planned | None  # None if that takes word from the peers. Then it has the rest:
-    ours: Description | None = None  # Our sources, or else our destinations.
     side: bytes = b""  # What we tell the peers.
     # Reads what they tell us, and returns what plans with it. Either step may raise.
     hear: Callable[[bytes], Callable[[bool], Planned]] | None = None
@@ -64,6 +67,12 @@ class Scope(Protocol):
 
     def voters(self, call: Call) -> frozenset[int]:
         """The processes of this job that answer `done(everywhere=True)` together."""
+
+
+def parse_budget(budget: Any) -> float:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not float(budget) > 0:
+        raise ValueError(f"budget must be a positive number of bytes, or math.inf, not {budget!r}")
+    return float(budget)
 
 
 def parse_accumulate(accumulate: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +10,10 @@ import jax
 import numpy as np
 
 from jax_xhost._plan._dataflow import Dataflow
-from jax_xhost._runtime._call import Batch, Stream
+from jax_xhost._runtime._call import Batch, Stream, parse_budget
 from jax_xhost._runtime._cutting import Cutter
 from jax_xhost._tree import _host, _trees
 from jax_xhost._tree._trees import Tree
-
-DEFAULT_BUDGET = 256 << 20
 
 # By jaxpr, which lives as long as JAX would reuse it.
 _known: weakref.WeakKeyDictionary[Any, dict[tuple[Tree, float], "_Conversion"]]
@@ -78,15 +75,14 @@ def converted(
     """The outputs, as specs where they are yet to be made; how to make them; and their order."""
     if not callable(convert):
         raise TypeError(f"convert must be a function of the source tree, not {convert!r}")
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not float(budget) > 0:
-        raise ValueError(f"budget must be a positive number of bytes, or math.inf, not {budget!r}")
+    budget = parse_budget(budget)
     stand_ins = leaves.copy()
     for i in tree.side.host:
         stand_ins[i] = _stand_in(leaves[i])
     with jax.disable_jit(False):
         traced = _jitted(convert).trace(tree.unflatten(stand_ins))
-        inputs, key = tree.in_own_order(leaves), (tree, float(budget))
+        inputs, key = tree.in_own_order(leaves), (tree, budget)
         known = _known.setdefault(traced.jaxpr, {})
         if key not in known:
-            known[key] = _Conversion(traced, tree, inputs, float(budget))
-    return known[key].tree, *known[key].apply(inputs, float(budget)), known[key].order
+            known[key] = _Conversion(traced, tree, inputs, budget)
+    return known[key].tree, *known[key].apply(inputs, budget), known[key].order

@@ -69,7 +69,11 @@ class Cutter:
 
     def cut(self, outputs: list[int]) -> Iterator[Cut]:
         runs = self._flow.runs(outputs)
-        tasks = [self._flow.task([o for (o,) in part]) for run in runs for part in self._fill([[o] for o in run])]
+        tasks = [
+            self._flow.task([o for (o,) in part])
+            for run in runs
+            for part in self._fill([[o] for o in run])
+        ]
         by_first = {task.outputs[0]: task for task in tasks}
         batches = list(self._fill([task.outputs for task in tasks]))
         # XLA compiles equal kernels once in a program, but again in each. So a task that recurs, as
@@ -117,7 +121,9 @@ class Cutter:
             self._shared[key] = task, self._compile(task.outputs)
         first, program = self._shared[key]
         ours = dict(zip(first.inputs, task.inputs, strict=True))
-        return program._replace(outputs=task.outputs, inputs=[ours.get(i, i) for i in program.inputs])
+        return program._replace(
+            outputs=task.outputs, inputs=[ours.get(i, i) for i in program.inputs]
+        )
 
     def _compile(self, outputs: list[int]) -> Program:
         evaluate, numbers = _compat.pruned(self._traced, self._flow.slicings, outputs)

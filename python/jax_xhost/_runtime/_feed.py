@@ -1,6 +1,7 @@
 """Gives the core a call's sources batch by batch, and drops each once it has left."""
 
 import collections
+import contextlib
 import threading
 from typing import Any
 
@@ -11,12 +12,16 @@ from jax_xhost._base import _abi
 from jax_xhost._base._errors import reason_of
 from jax_xhost._memory import _aliasing, _backends
 from jax_xhost._memory._backend import Sources
+from jax_xhost._memory._shards import DeviceSources
 from jax_xhost._plan._halves import Planned
 from jax_xhost._runtime._call import Batch, Call, Stream
+from jax_xhost._runtime._stage import Stage
 from jax_xhost._runtime._turn import Turn
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import subset
 from jax_xhost._tree._trees import plain_part
+
+_DRAIN_POLL = 0.002  # Seconds between looks at whether a stage has read its sources.
 
 
 class Feed:
@@ -28,6 +33,7 @@ class Feed:
         self._session, self._event, self._id = turn._session, turn._event, turn._id
         self.ties = () if stream.unattended else _aliasing.source_ties(call.src, leaves)
         self.planned: Planned | None = None
+        self.stage: Stage | None = None
         self._lock = threading.RLock()
         self._waiting: collections.deque[tuple[tuple[int, ...], Sources]] = collections.deque()
         self._count = 0  # Of the addresses supplied.
@@ -36,7 +42,7 @@ class Feed:
         self._add(stream.ready, [call.src.plain(leaves, i) for i in stream.ready], turn._loans)
 
     def _add(self, members: tuple[int, ...], arrays: list[Any], loans: _native.Loans) -> None:
-        if self._call.backend.awaits_sources:  # Asking for an address would wait with the GIL held.
+        if _backends.blocks(self._tree.side):
             jax.block_until_ready(arrays)
         held = _backends.find_memory(plain_part(self._tree, members), arrays, None, [])[0]
         if held:
@@ -53,6 +59,13 @@ class Feed:
         with self._lock:
             while self.planned and self._event.bound and self._waiting:
                 count, (members, sources) = self._count, self._waiting[0]
+                if self.stage and isinstance(sources, DeviceSources):
+                    sources.detach(Description(subset(self._tree.side, members)))
+                    self.stage.give(members, sources)
+                    self.stage.poke()
+                    with contextlib.suppress(ValueError):  # A signal handler may have done this.
+                        self._waiting.remove((members, sources))
+                    continue
                 addresses, streams = sources.expose(
                     self.planned.plan.part(members), self.planned.pages
                 )
@@ -87,7 +100,13 @@ class Feed:
         if not (waits or self._event.bound):
             return False
         self.supply()
-        if (turn._wait(_abi.DRAINED) if waits else self._event.wait(_abi.DRAINED, 0)) is False:
+        if self.stage:
+            while (
+                not self.stage.drain() and turn._wait(_abi.RELEASED, waits * _DRAIN_POLL) is False
+            ):
+                if not waits:
+                    return False
+        elif (turn._wait(_abi.DRAINED) if waits else self._event.wait(_abi.DRAINED, 0)) is False:
             return False
         with self._lock:
             self._waiting.clear()

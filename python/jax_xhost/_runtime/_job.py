@@ -8,11 +8,10 @@ from typing import Any
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _abi, _compat, _settings
-from jax_xhost._memory import _aliasing, _fence
-from jax_xhost._memory._backends import BACKENDS
+from jax_xhost._memory import _aliasing, _backends, _fence
 from jax_xhost._plan._halves import plan_for_any_index
 from jax_xhost._runtime import _lifecycle
-from jax_xhost._runtime._convert import DEFAULT_BUDGET
+from jax_xhost._runtime._call import DEFAULT_BUDGET
 from jax_xhost._runtime._gradients import differentiable
 from jax_xhost._runtime._job_scope import JOB, describe_sides
 from jax_xhost._runtime._start import start
@@ -78,7 +77,8 @@ def start_transfer(
         axis: The axis of both indices.
         accumulate: Add to the destinations; `dst_index` may then repeat.
         convert: A function that `jax.jit` accepts. Its result is sent in place of `arrays`.
-        budget: The most bytes of that result that wait on one device to leave.
+        budget: The most bytes of that result that wait on one device to leave, and the most that
+            staging keeps in host buffers.
         tag: Calls between two processes match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
     """
@@ -113,9 +113,9 @@ def warm_up(
         raise _trees.refuse_tracing("warm_up")
     session, options = _lifecycle.job(), (None, None, 0, False, convert, budget)
     src, sources, ours, dst, leaves, _ = describe_sides(arrays, dsts, options)
-    plan = plan_for_any_index(src.side, dst.side, session.here, ours.order)
+    plan = plan_for_any_index(src.side, dst.side, session.here, ours.order, ours.nccl)
     ties = _aliasing.destination_ties(dst, leaves, src, sources)
-    BACKENDS[src.side.platform].warm_up(session, dst, leaves)
+    _backends.choose(ours.nccl, src.side, dst.side).warm_up(session, dst, leaves)
     turn = Turn(session, b"", None, True)
     turn._event.connect(_settings.current().timeout, plan.program)
     _fence.fence_for(dst, leaves, ties).compile(leaves)

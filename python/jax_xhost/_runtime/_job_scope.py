@@ -5,8 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jax_xhost._memory import _aliasing, _fence
-from jax_xhost._memory._backends import BACKENDS
+from jax_xhost._memory import _aliasing, _backends, _fence
 from jax_xhost._plan import _agreement
 from jax_xhost._plan._halves import Planned, plan_halves
 from jax_xhost._plan._plan import channels_of, check_addable
@@ -55,7 +54,9 @@ def describe_sides(
     return (
         src,
         sources,
-        Description(src.side, rows, axes, False, order, manifest),
+        Description(
+            src.side, rows, axes, False, order, manifest, _backends.takes_nccl(src.side, dst.side)
+        ),
         dst,
         leaves,
         stream,
@@ -73,7 +74,7 @@ def _check_placed(tree: Tree, role: str) -> None:
 def _unless_ready(src: Tree, sources: list[Any]) -> Stream | None:
     """Sources cannot be borrowed before they are computed, and may be donated by then. So they are
     copied when they are, and a thread waits for the copies."""
-    if not BACKENDS[src.side.platform].awaits_sources:
+    if not _backends.blocks(src.side):
         return None
     if all(src.plain(sources, i).is_ready() for i in src.side.held):
         return None
@@ -90,19 +91,16 @@ class _Job:
         if dst_index is not None:
             _agreement.check_paths(src.side, dst.side)
         rows = parse_rows(dst_index, "dst_index", dst, ours.axes, accumulate)
-        theirs, here = Description(dst.side, rows, ours.axes, accumulate), place_in_job()
+        theirs = Description(dst.side, rows, ours.axes, accumulate, nccl=ours.nccl)
+        here = place_in_job()
         gathers = bool(ours.rows.owners) and not stream
         entries = _host.read_manifest(ours.manifest) if ours.manifest else ()
         planned = plan_halves(ours, theirs, here, gathers, entries)
-        backend, channels = BACKENDS[src.side.platform], planned.plan.channels
-        call = Call(src, dst, channels, backend, (src.mark, dst.mark), gathers, planned)
+        backend, channels = _backends.choose(ours.nccl, src.side, dst.side), planned.plan.channels
+        call = Call(src, dst, channels, backend, (src.mark, dst.mark), gathers, ours, planned)
         if ours.manifest and channels:  # One process has the values, and the others wait for them.
             is_root = here.rank == min(src.side.processes)
-            call.planned, call.ours, call.size = (
-                None,
-                ours,
-                src.side.local_bytes + dst.side.local_bytes,
-            )
+            call.planned, call.size = None, src.side.local_bytes + dst.side.local_bytes
             call.side = b"\n" + ours.manifest * is_root
             call.hear = functools.partial(_hear, ours, theirs, not is_root and bool(dst.side.held))
         return call, sources, leaves, stream

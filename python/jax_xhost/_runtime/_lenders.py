@@ -23,7 +23,7 @@ def outwait(numbers: list[int], turn: Turn, call: Call, blocks: bool) -> None:
     idles = blocks and not any(sends for _, sends in call.channels)
     for number in numbers:
         lender = next(filter(None, (s.pending.get(number) for s in sessions.copy())), None)
-        if lender and not _outwait(lender, turn, idles, call.backend.copies_lent):
+        if lender and not _outwait(lender, turn, idles, call.backend.host):
             return
 
 

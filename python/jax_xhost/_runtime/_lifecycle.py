@@ -12,6 +12,7 @@ from typing import Any
 from jax_xhost import _native
 from jax_xhost._base import _settings, _store
 from jax_xhost._memory import _fence
+from jax_xhost._runtime import _stage
 from jax_xhost._runtime._session import (
     COUNTERS,
     Session,
@@ -88,6 +89,7 @@ def shutdown() -> None:
                 running = None
                 _epoch += 1
                 _fence.reallocated = 0
+                _stage.counted.clear()
                 closed_counters.clear()
                 closed_with_errors.clear()
                 _settings.current.cache_clear()
@@ -108,7 +110,9 @@ def configure(
         timeout: The default number of seconds without progress after which a transfer fails.
         staging: "always" passes every array through host buffers; "auto" only where it must.
     """
-    values = _settings.parse(transport=transport, interface=interface, timeout=timeout, staging=staging)
+    values = _settings.parse(
+        transport=transport, interface=interface, timeout=timeout, staging=staging
+    )
     if values.get("interface"):  # The core checks it, in a session that opens no socket.
         _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
     with _lock:
@@ -120,13 +124,15 @@ def configure(
                     f"first transfer, or call shutdown() on every process first"
                 )
         _settings.update(values)
+        if running is not None and "staging" in values:
+            running.repeats.forget()
 
 
 def stats() -> dict[str, Any]:
     """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
-    total["listen_address"] = None
+    total |= {"staged": _stage.counted["staged"], "listen_address": None}
     for session in list(sessions):
         own = session.stats()
         for name in COUNTERS:

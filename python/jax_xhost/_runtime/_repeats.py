@@ -46,7 +46,7 @@ class Repeats:
         if not (src and dst and call.planned) or (src, dst) in self._learnt:
             return
         plan, pages, _, _ = call.planned
-        if call.backend.cuda or pages.selections or not _qualifies(src, dst):
+        if not call.backend.host or pages.selections or not _qualifies(src, dst):
             return
         if len(self._learnt) >= _MAX_REPEATS:
             self._misses += 1

@@ -3,9 +3,10 @@
 The turn is taken as late as it can be, which is together with the memory if the plan is known.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -17,11 +18,13 @@ from jax_xhost._base._errors import TransferError, printable
 from jax_xhost._memory import _backends
 from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations, Sources
+from jax_xhost._memory._shards import DeviceSources
 from jax_xhost._plan._halves import Planned
 from jax_xhost._runtime import _lenders
-from jax_xhost._runtime._call import Call, Options, Scope
+from jax_xhost._runtime._call import DEFAULT_BUDGET, Call, Options, Scope, parse_budget
 from jax_xhost._runtime._feed import Feed
 from jax_xhost._runtime._session import Session, reap_all
+from jax_xhost._runtime._stage import Stage
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree import _trees
 
@@ -40,7 +43,7 @@ def start(
     """With `blocks`, the caller will wait for the result. `caller` is the user's frame."""
     transfer = Transfer(session, scope, b"" if tag is None else _settings.parse_tag(tag), caller)
     transfer._waiters = blocks
-    src_index, dst_index, axis, accumulate, convert, _ = options
+    src_index, dst_index, axis, accumulate, convert, budget = options
     plain = src_index is dst_index is convert is None and accumulate is False
     plain = plain and type(axis) is int and not axis
     stream = feed = None
@@ -56,6 +59,7 @@ def start(
 
     try:
         timeout = _settings.timeout_or_default(timeout)
+        budget = budget if budget is DEFAULT_BUDGET else parse_budget(budget)
         reap_all()
         if plain and (
             taken := session.repeats.take(
@@ -84,17 +88,18 @@ def start(
                 if call.planned:
                     sources.expose(call.planned.plan, call.planned.pages)
             admit(call, dst.addresses if dst else [])
-            if dst and not call.backend.copies_lent:
+            if dst and not call.backend.host:
                 _backends.check_not_lent(dst)
             destinations: Destinations | Arrivals | None = dst and call.backend.claim(session, dst)
             if dst and dst.tree.side.host and isinstance(destinations, Destinations):
                 destinations = Arrivals(session, call.backend, dst, destinations)
             transfer._call, transfer._destinations = call, destinations
             session.pending[transfer._id] = transfer
+            bind = functools.partial(_bind, transfer, timeout, budget, sources, destinations)
             if call.planned:
-                _bind(transfer._event, call, timeout, call.planned, sources, destinations)
+                bind(call.planned)
             else:
-                _bind_later(transfer, call, timeout, sources, destinations)
+                _bind_later(transfer, timeout, sources, bind)
             if feed:
                 transfer._waiters, stream = not unready, None
                 feed.run_unattended(transfer) if unready else feed.run(transfer)
@@ -131,46 +136,73 @@ def _abandon(transfer: Transfer, feed: Feed, error: BaseException) -> None:
 def _take_turn(transfer: Transfer, call: Call, timeout: float) -> None:
     if call.channels:
         transfer._event.take_turn(
-            timeout, call.marks, call.channels, call.backend.cuda, call.side, call.size
+            timeout, call.marks, call.channels, call.ours.nccl, call.side, call.size
         )
 
 
 def _bind(
-    event: _native.Event,
-    call: Call,
+    transfer: Transfer,
     timeout: float,
-    planned: Planned,
+    budget: float,
     sources: Sources | Feed | None,
     destinations: Destinations | Arrivals | None,
+    planned: Planned,
 ) -> None:
-    plan, pages, _, _ = planned
+    call, (plan, pages, _, _) = transfer._call, planned
     read: Sequence[int] | None
-    after_sources: Sequence[tuple[int, int, int]]
+    written: Sequence[int]
+    streams: Sequence[tuple[int, int, int]] = ()
+    if call.backend.host or plan.cuda:
+        program, stage = plan.program, None
+        read, streams = sources.expose(plan, pages) if isinstance(sources, Sources) else ((), ())
+        if isinstance(destinations, Arrivals):
+            written, after_fence = destinations.expose(planned)
+        else:
+            written, after_fence = destinations.expose(plan, pages) if destinations else ((), ())
+        read, streams = None if isinstance(sources, Feed) else read, (*streams, *after_fence)
+    else:
+        stage = transfer._stage = transfer._stage or _stage(
+            transfer, budget, sources, destinations, planned
+        )
+        program, read, written = stage.program, stage.numbers, stage.numbers
     if isinstance(sources, Feed):
-        sources.planned, read, after_sources = planned, None, ()
-    else:
-        read, after_sources = sources.expose(plan, pages) if sources else ((), ())
-    if isinstance(destinations, Arrivals):
-        written, after_fence = destinations.expose(planned)
-    else:
-        written, after_fence = destinations.expose(plan, pages) if destinations else ((), ())
+        sources.stage, sources.planned = stage, planned
     src_ties, dst_ties = sources.ties if sources else (), destinations.ties if destinations else ()
-    streams = (*after_sources, *after_fence)
-    event.bind(
-        timeout, call.marks, plan.program, read, written, *pages, src_ties, dst_ties, streams
+    transfer._event.bind(
+        timeout, call.marks, program, read, written, *pages, src_ties, dst_ties, streams
     )
+    if stage:
+        stage.poke()
+
+
+def _stage(
+    transfer: Transfer,
+    budget: float,
+    sources: Sources | Feed | None,
+    destinations: Destinations | Arrivals | None,
+    planned: Planned,
+) -> Stage:
+    call, every = transfer._call, range(len(planned.dst.leaves))
+    if isinstance(destinations, Arrivals):
+        parts = destinations.parts(planned)
+    else:
+        parts = [(every, destinations)] if destinations else []
+    stage = Stage(transfer._event, planned, call.src.side if call.src else None, parts, budget)
+    if isinstance(sources, DeviceSources):
+        sources.detach(call.ours)
+        stage.give(every, sources)
+    return stage
 
 
 def _bind_later(
     transfer: Transfer,
-    call: Call,
     timeout: float,
     sources: Sources | Feed | None,
-    destinations: Destinations | Arrivals | None,
+    bind: Callable[[Planned], None],
 ) -> None:
     """Leaves planning and binding to whichever thread first sees that the peers have called."""
-    event, ours, hear = transfer._event, call.ours, call.hear
-    assert ours is not None and hear is not None
+    event, call, hear = transfer._event, transfer._call, transfer._call.hear
+    assert hear is not None
     lock = threading.RLock()  # A signal handler may wait for the transfer that it has interrupted.
     abandoned = False
 
@@ -187,7 +219,7 @@ def _bind_later(
                 code, why = _abi.MISMATCH, "the two ends disagree"
                 planned = plan(isinstance(sources, Sources) and sources.gathers)
                 code, why = _abi.SYSTEM, "the transfer could not be started"
-                _bind(event, call, timeout, planned, sources, destinations)
+                bind(planned)
                 if isinstance(sources, Feed):
                     sources.supply()
             except Exception as error:
@@ -203,7 +235,7 @@ def _bind_later(
             _take_turn(transfer, call, timeout)
             bind_if_met()
             if sources and not event.bound and event.wait(_abi.ENDED, 0) is False:
-                sources.detach(ours)
+                sources.detach(call.ours)
         except BaseException:
             abandoned = True
             raise

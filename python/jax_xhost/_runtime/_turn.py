@@ -14,6 +14,7 @@ from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations
 from jax_xhost._runtime._call import Channels
 from jax_xhost._runtime._session import Session, numbers
+from jax_xhost._runtime._stage import Stage
 
 
 class Turn:
@@ -31,6 +32,7 @@ class Turn:
         "_recorded",
         "_returned",
         "_session",
+        "_stage",
         "_tag",
         "_waiters",
     )
@@ -44,6 +46,7 @@ class Turn:
         self._loans = _native.Loans(number)
         self._destinations: Destinations | Arrivals | _native.Taken | None = None
         self._binder: Callable[[], None] | None = None  # While it waits for its peers' side.
+        self._stage: Stage | None = None
         self._returned = self._recorded = False  # Its destinations; its failure.
         self._waiters = 0
 
@@ -93,6 +96,8 @@ class Turn:
             binder()
             if self._event.bound:
                 self._binder = None
+        if (stage := self._stage) and self._event.wait(_abi.RELEASED, 0) is False:
+            stage.poke()
         outcome = self._event.wait(_abi.ENDED, 0)
         if outcome is False:
             return
@@ -113,7 +118,9 @@ class Turn:
             logger.error("a transfer failed: %s", failure[1])
 
     def _release(self) -> None:
-        self._binder = None
+        if (stage := self._stage) and self._session.closed:
+            stage.join(1)
+        self._binder = self._stage = None
         with self._session.ending:
             self._loans.clear()
         self._session.pending.pop(self._id, None)

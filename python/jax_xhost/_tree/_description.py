@@ -26,6 +26,7 @@ class Description(NamedTuple):
     accumulate: bool = False
     order: tuple[int, ...] = ()  # In which the leaves travel, if not in that of their paths.
     manifest: bytes = b""  # Of the host leaves. One process appends it to what all of them say.
+    nccl: bool = False  # Whether NCCL can carry it.
 
 
 _WITHOUT_MEMORY = {leaf.text: leaf for leaf in (HOST_LEAF, CALLABLE)}
@@ -56,15 +57,13 @@ def _encode_side(side: Side) -> bytes:
             numbers[x] = rows.setdefault(x.text, len(rows))
             continue
         tiling = tilings.setdefault((x.tiling.grid, x.tiling.holders), len(tilings))
-        numbers[x] = rows.setdefault(
-            (x.shape, x.ndim, x.dtype, x.bits, tiling, x.platform), len(rows)
-        )
+        numbers[x] = rows.setdefault((x.shape, x.ndim, x.dtype, x.bits, tiling), len(rows))
     return json.dumps([[*tilings], [*rows], side.paths, [numbers[x] for x in side.leaves]]).encode()
 
 
 def encode(description: Description, with_manifest: bool) -> bytes:
-    side, (owners, values), axes, accumulate, order, manifest = description
-    options = json.dumps([owners, [v.tolist() for v in values], axes, accumulate, order])
+    side, (owners, values), axes, accumulate, order, manifest, nccl = description
+    options = json.dumps([owners, [v.tolist() for v in values], axes, accumulate, order, nccl])
     text = b"\n".join([options.encode(), _encode_side(side), manifest * with_manifest])
     if len(text) > _abi.MAX_DESCRIPTION_BYTES:
         raise ValueError(
@@ -106,23 +105,23 @@ def _decode_side(text: bytes, ranks: range) -> Side:
         if type(row) is str:
             leaves.append(_WITHOUT_MEMORY[row])
             continue
-        shape, ndim, dtype, bits, number, platform = row
+        shape, ndim, dtype, bits, number = row
         shape = _integers(shape, 0, 1 << 48, "shape")
         _integers([ndim], 0, len(shape) + 1, "rank")
         _integers([bits], 1, 129, "dtype")
         tiling = tilings[_integers([number], 0, len(tilings), "sharding")[0]]
         _require(not any(n % parts for n, parts in zip(shape, tiling.grid, strict=True)), "shape")
-        _require(type(dtype) is str and platform in ("cpu", "cuda"), "dtype or platform")
-        leaves.append(Leaf(shape, ndim, printable(dtype, 100), bits, tiling, platform))
+        _require(type(dtype) is str, "dtype")
+        leaves.append(Leaf(shape, ndim, printable(dtype, 100), bits, tiling, "peer"))
     _require(type(paths) is list and all(type(path) is str for path in paths), "paths")
     _require(len(paths) == len(numbers) <= _abi.MAX_LEAVES and paths == sorted(set(paths)), "paths")
     return Side(tuple(paths), tuple(leaves[n] for n in _integers(numbers, 0, len(leaves), "leaf")))
 
 
-def _decode_options(text: bytes, count: int) -> tuple[Rows, Axes, bool, tuple[int, ...]]:
+def _decode_options(text: bytes, count: int) -> tuple[Rows, Axes, bool, tuple[int, ...], bool]:
     """For a side of `count` leaves."""
-    owners, values, axes, accumulate, order = json.loads(text)
-    _require(type(values) is list and type(accumulate) is bool, "options")
+    owners, values, axes, accumulate, order, nccl = json.loads(text)
+    _require(type(values) is list and type(accumulate) is type(nccl) is bool, "options")
     rows = Rows(
         _integers(owners, -1, len(values), "index"),
         tuple(np.array(_integers(each, 0, 1 << 48, "index"), np.int64) for each in values),
@@ -132,7 +131,7 @@ def _decode_options(text: bytes, count: int) -> tuple[Rows, Axes, bool, tuple[in
         _require(len(axes) == count, "axis")
     order = _integers(order, 0, count, "order")
     _require(len(owners) in (0, count) and len(order) == len(set(order)) in (0, count), "options")
-    return rows, axes, accumulate, order
+    return rows, axes, accumulate, order, nccl
 
 
 _decode_short_options = functools.lru_cache(maxsize=64)(_decode_options)
@@ -144,7 +143,8 @@ def decode(text: bytes, ranks: range) -> Description:
         options, leaves, manifest = text.split(b"\n", 2)
         decode_options = _decode_short_options if len(options) < 64 else _decode_options
         side = _decode_side(leaves, ranks)
-        description = Description(side, *decode_options(options, len(side.leaves)), manifest)
+        rows, axes, accumulate, order, nccl = decode_options(options, len(side.leaves))
+        description = Description(side, rows, axes, accumulate, order, manifest, nccl)
         check_rows(side, description.rows, description.axes)
         return description
     except (TypeError, KeyError, RecursionError) as error:

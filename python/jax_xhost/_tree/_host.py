@@ -181,5 +181,7 @@ def load(tree: Tree, leaves: list[Any], root: int) -> tuple[Tree, list[Any], byt
             if entry.raw:
                 copy = np.ndarray((*entry.shape, entry.dtype.itemsize), np.uint8, copy)
             with _compat.plain_context(wide=True):
-                leaves[i] = jax.device_put(copy, _placement.local_devices(tree.side.platform)[0])
+                leaves[i] = jax.device_put(
+                    copy, _placement.device_for_host_leaves(tree.side.platform)
+                )
     return _tree_with(tree, with_types(tree.side, entries, root, local)), leaves, manifest

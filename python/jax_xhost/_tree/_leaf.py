@@ -18,7 +18,7 @@ class Leaf:
     dtype: str
     bits: int  # Of a stored element.
     tiling: Tiling
-    platform: str
+    platform: str  # With its memory kind, if that is not the device's own. Empty without memory.
     # Known only to the process that holds it.
     devices: tuple[int, ...] = ()  # The indices of its local shards' devices, in their order.
     order: tuple[int, ...] | None = None  # Its dimensions from major to minor, unless row-major.
@@ -101,7 +101,8 @@ class Side:
 
     @functools.cached_property
     def platform(self) -> str:
-        return next((leaf.platform for leaf in self.leaves if leaf.platform), "cpu")
+        platforms = {leaf.platform for leaf in self.leaves} - {""} or {"cpu"}
+        return platforms.pop() if len(platforms) == 1 else "mixed"
 
     @functools.cached_property
     def digest(self) -> int:

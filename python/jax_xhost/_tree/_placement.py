@@ -37,6 +37,11 @@ def local_devices(platform: str) -> list[Any]:
     return []
 
 
+def device_for_host_leaves(platform: str) -> Any:
+    """Beside arrays that go by NCCL, a GPU. Else a CPU, which keeps all 64 bits of any type."""
+    return (local_devices("cuda" if platform == "cuda" else "cpu") or jax.local_devices())[0]
+
+
 def cuda_ordinals() -> list[int]:
     return list(map(_compat.cuda_ordinal, local_devices("cuda")))
 
@@ -71,13 +76,8 @@ def stored_bits(dtype: Any) -> int:
 @functools.lru_cache(maxsize=1024)
 def _platform(sharding: Sharding) -> str:
     platform = _compat.platform_of(next(iter(sharding.device_set)))
-    if platform not in ("cpu", "cuda"):
-        raise ValueError(f"is on {platform}, and only CPUs and CUDA GPUs work; use jax.device_put")
-    if platform == "cuda" and sharding.memory_kind not in (None, "device"):
-        raise ValueError(
-            f"has the memory kind '{sharding.memory_kind}', and on GPU only 'device' works; move "
-            f"it with jax.device_put first"
-        )
+    if platform != "cpu" and sharding.memory_kind not in (None, "device"):
+        platform += f" {sharding.memory_kind}"
     if getattr(getattr(sharding, "spec", None), "unreduced", None):
         raise ValueError("is an unreduced sum, whose shards differ; reshard it to reduce it first")
     return platform

@@ -170,7 +170,9 @@ def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
         leaf = leaf._array if kind is SLOT else leaf
         leaf = _compat.key_data(leaf) if _placement.is_key_dtype(leaf.dtype) else leaf
     layout = leaf.format.layout if leaf.sharding.addressable_devices else None
-    if getattr(layout, "tiling", None):
+    # The core and NCCL would misread it. Other platforms are staged, and most tile every array.
+    direct = _compat.platform_of(next(iter(leaf.sharding.device_set))) in ("cpu", "cuda")
+    if direct and getattr(layout, "tiling", None):
         raise ValueError(f"{subject} has a tiled layout; give it a plain one with jax.device_put")
     return getattr(layout, "major_to_minor", None)
 
@@ -185,7 +187,7 @@ def describe(tree: Any, role: str) -> Tree:
     order = sorted(range(len(paths)), key=paths.__getitem__)
     paths.sort()
     leaves: list[Leaf] = []
-    kinds, key_dtypes, firsts = [], {}, dict[str, str]()  # The first path on each platform.
+    kinds, key_dtypes = [], {}
     for i, (path, place) in enumerate(zip(paths, order, strict=True)):
         given, subject = entries[place][1], f"{name_of(path)} of {role}"
         if i and path == paths[i - 1]:
@@ -204,13 +206,6 @@ def describe(tree: Any, role: str) -> Tree:
             raise TypeError(
                 f"{subject} is a ShapeDtypeStruct, but this process holds shards of it; pass the "
                 f"jax.Array itself"
-            )
-        firsts.setdefault(leaf.platform, path)
-        if len(firsts) > 1 and SCALAR in _ACCEPTED[role]:
-            platform, first = next(iter(firsts.items()))
-            raise ValueError(
-                f"{subject} is on {leaf.platform} but {name_of(first)} is on {platform}; send CPU "
-                f"and GPU arrays in separate calls"
             )
         if len(leaf.shape) > leaf.ndim:
             key_dtypes[i] = given.dtype

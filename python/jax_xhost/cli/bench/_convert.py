@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_xhost
-from jax_xhost._runtime._convert import DEFAULT_BUDGET
+from jax_xhost._runtime._call import DEFAULT_BUDGET
 from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli.bench import _data, _memory
 from jax_xhost.cli.bench._cases import Case, model_shapes

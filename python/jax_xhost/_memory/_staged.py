@@ -1,0 +1,133 @@
+"""The backend for any other memory. It passes through host buffers, by JAX's public operations.
+
+The programs that cut and write chunks run on one device each, so launching them from a thread of
+ours cannot reorder the user's collectives.
+"""
+
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_xhost._base import _compat
+from jax_xhost._memory import _packing
+from jax_xhost._memory._backend import Backend, Destinations, Exposed
+from jax_xhost._memory._chunks import Chunk
+from jax_xhost._memory._shards import DeviceSources, plain_shards
+from jax_xhost._plan._pages import Pages
+from jax_xhost._plan._plan import Plan
+from jax_xhost._tree._leaf import Leaf, Side
+
+Bytes = NDArray[np.uint8]
+_ALIGNMENT = 64  # At which a CPU client reads a buffer where it lies.
+
+
+class _Sources(DeviceSources):
+    __slots__ = ()
+
+    def _keep(self, shards: list[Any]) -> None:
+        self._loans.add((), _compat.addresses(shards))
+
+    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+        return (), ()
+
+
+def _shifts(bits: int) -> Bytes:
+    return np.arange(0, 8, bits, dtype=np.uint8)
+
+
+def read(sources: DeviceSources, index: int, leaf: Leaf, chunk: Chunk) -> Bytes:
+    """Waits for the source. The chunk is at the start of the result."""
+    if sources.shard(index, chunk.places[0])[0].is_deleted():
+        raise ValueError("a source was donated while it was being staged; call wait() before that")
+    with jax.transfer_guard("allow"):
+        values = np.asarray(sources.pack(index, chunk.places[0], chunk.box)).view(np.uint8)
+    if leaf.bits >= 8:
+        return values
+    spread = np.resize(values, (chunk.size, 8 // leaf.bits)) & (1 << leaf.bits) - 1
+    return np.bitwise_or.reduce(spread << _shifts(leaf.bits), axis=1)  # type: ignore[no-any-return,unused-ignore]
+
+
+def buffer_size(leaf: Leaf, chunk: Chunk) -> int:
+    return -(-chunk.box.packed_size() * leaf.bits // 8)
+
+
+def new_buffer(size: int) -> Bytes:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+
+
+class Writer:
+    """Writes chunks into claimed destinations, by donation, until those are collected."""
+
+    def __init__(
+        self, side: Side, parts: list[tuple[Sequence[int], Destinations]], accumulate: bool
+    ) -> None:
+        self._side, self._accumulate = side, accumulate
+        self._lock, self._stopped = threading.RLock(), False
+        self._arrays: dict[int, Any] = {}  # Those that no chunk has reached.
+        self._open: dict[int, tuple[Any, Any, list[Any]]] = {}  # Sharding, dtype and shards.
+        for members, destinations in parts:
+            own = {i: at for at, i in enumerate(members) if side.leaves[i].devices}
+            own = {
+                i: at for i, at in own.items() if side.leaves[i].host == (members != parts[0][0])
+            }
+            self._arrays |= {i: destinations.array(at) for i, at in own.items()}
+            destinations.collect = functools.partial(self._collect, own)
+
+    def write(self, chunk: Chunk, data: Bytes) -> None:
+        """Returns when the buffer is free again."""
+        leaf, written = self._side.leaves[chunk.leaf], []
+        if leaf.bits < 8:
+            spread = data[:, None] >> _shifts(leaf.bits) & (1 << leaf.bits) - 1
+            data = spread.astype(np.uint8).reshape(-1)[: chunk.box.packed_size()]
+        with self._lock, _compat.plain_context(leaf.bits >= 64):
+            if self._stopped:
+                return
+            if (array := self._arrays.pop(chunk.leaf, None)) is not None:
+                self._open[chunk.leaf] = array.sharding, array.dtype, plain_shards(array)
+            shards = self._open[chunk.leaf][2]
+            for place in chunk.places:
+                # Otherwise each chunk would cast the whole shard to integers and back.
+                casts = _packing.is_emulated(shards[place].dtype) and leaf.bits >= 8
+                if casts and not self._accumulate and chunk.box.size() < shards[place].size:
+                    shards[place] = _packing.view(shards[place], leaf, f"uint{leaf.bits}")
+                values = data.view(shards[place].dtype)
+                shard = _packing.unpack(shards[place], leaf, values, chunk.box, self._accumulate)
+                shards[place] = shard
+                written.append(shard)
+        for shard in written:
+            try:
+                shard.block_until_ready()
+            except RuntimeError:
+                if not self._stopped:  # Then it may be the user's again, and have been donated.
+                    raise
+
+    def _collect(self, own: dict[int, int]) -> dict[int, Any]:
+        arrays = {}
+        with self._lock, _compat.plain_context(self._side.wide):
+            self._stopped = True
+            for i, at in own.items():
+                if i in self._open:
+                    leaf, (sharding, dtype, shards) = self._side.leaves[i], self._open[i]
+                    for place, shard in enumerate(shards):
+                        if shard.dtype != dtype:
+                            shards[place] = _packing.view(shard, leaf, dtype)
+                    self._arrays[i] = jax.make_array_from_single_device_arrays(
+                        leaf.shape, sharding, shards
+                    )
+                    del self._open[i]
+                arrays[at] = self._arrays[i]
+        return arrays
+
+
+BACKEND = Backend(
+    borrow=_Sources,
+    claim=lambda core, held: Destinations(held),
+    warm_up=lambda core, tree, leaves: None,
+    host=False,
+)
