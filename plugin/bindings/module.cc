@@ -10,6 +10,7 @@
 #include <span>
 
 #include "bindings/common.h"
+#include "bindings/net.h"
 #include "bindings/program.h"
 #include "bindings/repeat.h"
 
@@ -51,24 +52,42 @@ JaxXhost_Store MakeStore(nb::handle store) {
   return {store.inc_ref().ptr(), put, try_get, release};
 }
 
-JaxXhost_Session_Create_Args NetworkArgs(const std::string& transport, const Text& interface,
-                                         const Text& route_to, int stripes) {
-  JaxXhost_Session_Create_Args args{};
-  args.struct_size = sizeof args;
-  args.transport = transport.c_str();
-  args.network_interface = interface ? interface->c_str() : nullptr;
-  args.route_to = route_to ? route_to->c_str() : nullptr;
-  args.stripes = stripes;
-  return args;
-}
+// A _settings.Settings, and the memory that the core's arguments point to.
+class Network {
+ public:
+  Network(nb::handle settings, const Text& route_to)
+      : transport_(nb::cast<std::string>(settings.attr("transport"))),
+        interface_(nb::cast<Text>(settings.attr("interface"))),
+        advertise_(nb::cast<Text>(settings.attr("advertise"))),
+        ports_(nb::cast<std::vector<uint16_t>>(settings.attr("ports"))),
+        args{.struct_size = sizeof args,
+             .transport = transport_.c_str(),
+             .network_interface = interface_ ? interface_->c_str() : nullptr,
+             .route_to = route_to ? route_to->c_str() : nullptr,
+             .stripes = nb::cast<int>(settings.attr("stripes")),
+             .ports = ports_.data(),
+             .num_ports = ports_.size(),
+             .advertise = advertise_ ? advertise_->c_str() : nullptr,
+             .encrypt = nb::cast<bool>(settings.attr("encrypt"))} {}
+  Network(const Network&) = delete;
+
+ private:
+  const std::string transport_;
+  const Text interface_, advertise_;
+  const std::vector<uint16_t> ports_;
+
+ public:
+  JaxXhost_Session_Create_Args args;
+};
 
 void CreateSession(Session* self, const std::string& name, int rank,
                    const std::vector<std::string>& peer_names, nb::handle store,
-                   const std::vector<int32_t>& cuda_ordinals, const std::string& transport,
-                   const Text& interface, const Text& route_to, int stripes) {
+                   const std::vector<int32_t>& cuda_ordinals, nb::handle settings,
+                   const Text& route_to) {
   std::vector<const char*> names;
   for (const std::string& peer : peer_names) names.push_back(peer.c_str());
-  JaxXhost_Session_Create_Args args = NetworkArgs(transport, interface, route_to, stripes);
+  Network network(settings, route_to);
+  JaxXhost_Session_Create_Args& args = network.args;
   args.name = name.c_str();
   args.process_index = rank;
   args.process_count = static_cast<int32_t>(names.size());
@@ -126,7 +145,7 @@ void BindPrograms(nb::module_& m) {
 void BindSession(nb::module_& m) {
   nb::class_<Session>(m, "Session")
       .def("__init__", CreateSession, "name"_a, "rank"_a, "peer_names"_a, "store"_a.none(),
-           "cuda_ordinals"_a, "transport"_a, "interface"_a.none(), "route_to"_a.none(), "stripes"_a)
+           "cuda_ordinals"_a, "settings"_a, "route_to"_a.none())
       .def("check",
            [](Session& self, const Channels& pairs, const nb::bytes& tag) {
              auto channels = Convert<JaxXhost_Channel>(pairs);
@@ -171,17 +190,18 @@ NB_MODULE(_native, m) {
   BindRepeats(m);
   BindEvent(m);
   BindSession(m);
+  BindNet(m);
   m.attr("PROTOCOL_VERSION") = api.protocol_version;
   m.def("hand_back_handler", [] { return nb::capsule(api.hand_back_handler); });
   m.def(
       "probe",
-      [](const std::string& transport, const Text& interface, const Text& route_to, int stripes) {
-        JaxXhost_Session_Create_Args args = NetworkArgs(transport, interface, route_to, stripes);
+      [](nb::handle settings, const Text& route_to) {
+        Network network(settings, route_to);
         std::string json;
-        Raise(WithoutGil([&] { return api.Probe(&args, Assign, &json); }));
+        Raise(WithoutGil([&] { return api.Probe(&network.args, Assign, &json); }));
         return json;
       },
-      "transport"_a, "interface"_a.none(), "route_to"_a.none(), "stripes"_a);
+      "settings"_a, "route_to"_a.none());
 }
 
 }  // namespace xhost::bindings

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "base/thread.h"
 #include "net/socket.h"
-#include "transport/tcp.h"
+#include "net/tls.h"
 
 namespace xhost {
 namespace {
@@ -24,8 +24,8 @@ Connector::Connector(const Options& options, Listeners listeners, Waker waker, E
       listeners_(std::move(listeners)),
       events_(events),
       inbox_(std::move(waker)),
-      directory_(options, listeners_.card.Encode(), [this](int peer, std::string card) {
-        inbox_.Post([=, this] { OnCard(peer, card); });
+      directory_(options, listeners_.card.Encode(), [this](int peer, Directory::Entry entry) {
+        inbox_.Post([=, this] { OnEntry(peer, entry); });
       }) {
   thread_ = StartThread("xhost-connect", [this] { Run(); });
 }
@@ -69,10 +69,9 @@ void Connector::Run() {
                {accepting ? listeners_.tcp.get() : -1, POLLIN, 0},
                {accepting ? listeners_.local.get() : -1, POLLIN, 0}};
     for (const Outgoing& dial : outgoing_) {
-      watched.push_back(
-          {dial.socket.get(), static_cast<short>(dial.greeted ? POLLIN : POLLOUT), 0});
+      watched.push_back({dial.fd(), static_cast<short>(dial.reached ? POLLIN : POLLOUT), 0});
     }
-    for (const Incoming& guest : incoming_) watched.push_back({guest.socket.get(), POLLIN, 0});
+    for (const Incoming& guest : incoming_) watched.push_back({guest.fd(), POLLIN, 0});
     poll(watched.data(), watched.size(), MillisecondsUntil(wake));
 
     const pollfd* next = watched.data() + 3;
@@ -92,7 +91,7 @@ void Connector::AcceptFrom(const Fd& listener, bool local) {
   for (size_t i = 0; i < kMaxGuests / 4; ++i) {
     Fd socket = Accept(listener);
     if (socket) {
-      incoming_.push_back({std::move(socket), local, Clock::now() + kGreetingTime, {}, {}});
+      incoming_.push_back({{std::move(socket)}, local, Clock::now() + kGreetingTime});
     } else if (errno == EAGAIN) {
       return;
     } else if (errno != ECONNABORTED && errno != EINTR) {
@@ -103,11 +102,23 @@ void Connector::AcceptFrom(const Fd& listener, bool local) {
   }
 }
 
+// The dialer chooses TLS, having seen both ends' wishes. Its first byte shows the choice.
+Failure Connector::OpenGuest(Incoming& guest) {
+  char first = 0;
+  recv(guest.fd(), &first, 1, MSG_PEEK);
+  guest.encrypted = first == kTlsFirstByte;
+  return guest.OpenStream(guest.encrypted ? &listeners_.card.key : nullptr, false);
+}
+
 bool Connector::ContinueAccept(Incoming& guest) {
+  Failure failure = guest.local || guest.stream ? Failure() : OpenGuest(guest);
   std::span bytes(reinterpret_cast<char*>(&guest.hello), sizeof guest.hello);
-  ssize_t count = ReceiveWithFd(guest.socket, bytes.subspan(guest.got), guest.memory);
-  if (count <= 0) return count == 0 || errno != EAGAIN;
-  guest.got += count;
+  Result<size_t> count = failure ? *failure : guest.Hear(bytes.subspan(guest.got));
+  if (!count) {
+    if (failure || count.error().code == JaxXhost_Mismatch) Drop(count.error().message);
+    return true;
+  }
+  guest.got += *count;
   if (guest.got < bytes.size() && guest.hello.magic == Hello::kMagic) return false;
   if (const char* why = guest.hello.Objection(listeners_.card, options_.rank, options_.size)) {
     Drop(why);
@@ -119,37 +130,37 @@ bool Connector::ContinueAccept(Incoming& guest) {
 
 void Connector::Admit(Incoming& guest) {
   const Hello& hello = guest.hello;
-  auto answer = [&](const Magic& verdict) { return SendWithFd(guest.socket, verdict, {}); };
+  Contact& contact = contacts_[hello.from];
+  bool must_encrypt = options_.encrypt || (contact.card && contact.card->encrypt);
+  if (must_encrypt && !guest.local && !guest.encrypted) return Drop("it does not encrypt");
   if (hello.stripe != Hello::kMain) {
-    if (guest.local || !answer(kAccepted)) return;
-    events_.StripeConnected(hello.from, Direction::kReceive, hello.stripe,
-                            MakeTcpStream(std::move(guest.socket)));
+    if (guest.local || !guest.Say(kAccepted)) return;
+    events_.StripeConnected(hello.from, Direction::kReceive, hello.stripe, std::move(guest.stream));
     return;
   }
 
-  Contact& contact = contacts_[hello.from];
-  if (contact.connected || (options_.rank < hello.from && IsDialing(hello.from))) {
-    answer(kCrossed);
+  // A dial that has not got as far as its Hello may be stuck at a firewall, and yields.
+  auto wins = [&](const Outgoing& dial) { return dial.peer == hello.from && dial.greeted; };
+  if (contact.connected || (options_.rank < hello.from && std::ranges::any_of(outgoing_, wins))) {
+    guest.Say(kCrossed);
     return;
   }
-  std::unique_ptr<Stream> stream;
   if (guest.local) {
     auto rings = SharedRings::Map(guest.memory, false);
-    if (!answer(rings ? kAccepted : kNoMemory) || !rings) return;
-    stream = std::move(*rings).IntoStream(std::move(guest.socket));
-  } else {
-    if (!answer(kAccepted)) return;
-    stream = MakeTcpStream(std::move(guest.socket));
+    if (!guest.Say(rings ? kAccepted : kNoMemory) || !rings) return;
+    guest.stream = std::move(*rings).IntoStream(std::move(guest.socket));
+  } else if (!guest.Say(kAccepted)) {
+    return;
   }
   contact.connected = true;
   contact.wanted = false;
   directory_.Forget(hello.from);
   std::erase_if(outgoing_, [&](const Outgoing& dial) { return dial.peer == hello.from; });
-  events_.Connected(hello.from, std::move(stream), hello.stripes);
+  events_.Connected(hello.from, std::move(guest.stream), hello.stripes);
 }
 
 // Logs the 1st, 2nd, 4th, 8th... so that a port scan cannot flood the log.
-void Connector::Drop(const char* why) {
+void Connector::Drop(std::string_view why) {
   if (!std::has_single_bit(++dropped_)) return;
   events_.Log(JaxXhost_NoticeWarning,
               Cat("dropped a connection from a stranger: ", why, " (", dropped_, " so far)"));

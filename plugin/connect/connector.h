@@ -1,7 +1,8 @@
 // Makes connections to peers and takes theirs, on a thread of its own, so that neither a slow
 // handshake nor a stranger delays a transfer.
 //
-// Each end dials as soon as it has a call for the other. If two dials cross, the lower rank's wins.
+// Each end dials as soon as it has a call for the other, and one of the two getting through is
+// enough. The lower rank settles a crossing: its own dial wins if it has sent its Hello.
 #pragma once
 
 #include <list>
@@ -11,6 +12,7 @@
 #include "base/clock.h"
 #include "base/inbox.h"
 #include "connect/directory.h"
+#include "connect/line.h"
 #include "connect/listeners.h"
 #include "transport/shm.h"
 #include "transport/transport.h"
@@ -40,30 +42,34 @@ class Connector {
   void WantStripes(int peer, int count);
 
  private:
+  struct Target {
+    Address address;
+    std::string outcome;  // Of the last dial that failed.
+  };
   struct Contact {
     std::optional<Card> card;
+    std::vector<Target> targets;  // The first is dialed, and goes last if that fails.
     bool wanted = false;
     bool connected = false;
     int stripes_to_dial = 0;
     std::string no_shm;  // Why not, once that is known.
     Time retry_at{};
     Duration pause = 10ms;
+    std::optional<Time> refused_since;
   };
-  struct Outgoing {
+  struct Outgoing : Line {
     int peer;
     int stripe;
-    Fd socket;
-    Fd memory;
     std::optional<SharedRings> rings;
+    bool reached = false;
     bool greeted = false;
     Magic answer{};
     size_t got = 0;
   };
-  struct Incoming {
-    Fd socket;
+  struct Incoming : Line {
     bool local;
     Time expires;
-    Fd memory;
+    bool encrypted = false;
     Hello hello;
     size_t got = 0;
   };
@@ -72,18 +78,24 @@ class Connector {
   bool IsDialing(int peer) const;
 
   // Dialing.
-  void OnCard(int peer, const std::string& text);
+  void OnEntry(int peer, Directory::Entry entry);
   Time StartDueDials();
   void StartDial(int peer, int stripe);
   bool ContinueDial(Outgoing& dial);  // These return whether the handshake is over.
-  void DialFailed(const Outgoing& dial, int error);
+  bool Greet(Outgoing& dial);
+  void OnAnswer(Outgoing& dial);
+  void DialFailed(const Outgoing& dial, int error, const std::string& detail = "");
+  bool MeansItHasEnded(Contact& contact, int error);
+  std::string Attempts(const Contact& contact) const;
+  std::string Obstacle(const std::string& attempts) const;
   void GiveUp(int peer, std::string why);
 
   // Listening.
   void AcceptFrom(const Fd& listener, bool local);
   bool ContinueAccept(Incoming& guest);
+  Failure OpenGuest(Incoming& guest);
   void Admit(Incoming& guest);
-  void Drop(const char* why);
+  void Drop(std::string_view why);
 
   const Options& options_;
   Listeners listeners_;

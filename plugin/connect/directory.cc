@@ -16,6 +16,13 @@ constexpr Duration kLastPause = 500ms;
 // How long closing waits for a store that does not answer.
 constexpr Duration kPatience = 2s;
 
+Directory::Entry ReadEntry(const std::string& text) {
+  Result<Card> card = Card::Decode(text);
+  if (!card) return {card, card.error()};
+  if (card->advertised.empty()) return {card, std::vector{card->address}};
+  return {card, Address::Lookup(card->advertised, card->address.port())};
+}
+
 }  // namespace
 
 struct Directory::State {
@@ -83,12 +90,17 @@ void Directory::Run(State& state) {
     next->second.pause = std::min(2 * next->second.pause, kLastPause);
 
     lock.unlock();
-    std::string card = rank == state.rank ? "" : state.store->TryGet(key(rank));
-    bool answered =
-        rank == state.rank ? state.store->Put(key(rank), state.own_card) : !card.empty();
+    std::optional<Entry> entry;
+    bool answered = false;
+    if (rank == state.rank) {
+      answered = state.store->Put(key(rank), state.own_card);
+    } else if (std::string text = state.store->TryGet(key(rank)); !text.empty()) {
+      entry = ReadEntry(text);
+      answered = !entry->card || entry->addresses;
+    }
     lock.lock();
     if (answered) state.queries.erase(rank);
-    if (!card.empty() && state.found) state.found(rank, std::move(card));
+    if (entry && state.found) state.found(rank, std::move(*entry));
   }
   state.exited = true;
   state.changed.notify_all();

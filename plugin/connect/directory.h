@@ -1,5 +1,5 @@
-// Publishes this process's card and looks up its peers', on a thread of its own: the store may
-// block, and may need Python's lock, so no other thread goes near it.
+// Publishes this process's card and looks up its peers', on a thread of its own: the store and name
+// servers may block, and the store may need Python's lock, so no other thread goes near them.
 #pragma once
 
 #include <functional>
@@ -7,13 +7,19 @@
 #include <string>
 #include <thread>
 
+#include "connect/handshake.h"
 #include "connect/options.h"
 
 namespace xhost {
 
 class Directory {
  public:
-  using Found = std::function<void(int peer, std::string card)>;
+  struct Entry {
+    Result<Card> card;
+    // Where to dial. While the card's host name does not resolve, the entry is found again.
+    Result<std::vector<Address>> addresses;
+  };
+  using Found = std::function<void(int peer, Entry entry)>;
 
   Directory(const Options& options, std::string own_card, Found found);
   ~Directory();

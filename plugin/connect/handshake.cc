@@ -1,6 +1,6 @@
 #include "connect/handshake.h"
 
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include <fstream>
 
@@ -8,9 +8,16 @@
 
 namespace xhost {
 
+std::string Card::ToDial() const {
+  if (advertised.empty()) return address.ToString();
+  bool ipv6 = advertised.find(':') != std::string::npos;
+  return Cat(ipv6 ? "[" : "", Printable(advertised), ipv6 ? "]:" : ":", address.port());
+}
+
 std::string Card::Encode() const {
   return Cat("jax_xhost ", kProtocolVersion, ' ', host_id, ' ', address.host(), ' ', address.port(),
-             ' ', local_socket, ' ', token, ' ', transport, ' ', stripes);
+             ' ', local_socket, ' ', token, ' ', transport, ' ', stripes, ' ', key, ' ', encrypt,
+             ' ', advertised);
 }
 
 Result<Card> Card::Decode(const std::string& text) {
@@ -27,13 +34,15 @@ Result<Card> Card::Decode(const std::string& text) {
                      "; install the same jax-xhost on both")};
   }
   in >> card.host_id >> host >> port >> card.local_socket >> card.token >> card.transport >>
-      card.stripes;
+      card.stripes >> card.key >> card.encrypt;
   auto address = Address::Parse(host, port);
   if (!in || product != "jax_xhost" || !address || port <= 0 || port > 65535 ||
-      card.token.size() != kTokenBytes || card.stripes < 0 || card.stripes > kMaxStripes) {
+      card.token.size() != kTokenBytes || card.key.size() != kTokenBytes || card.stripes < 0 ||
+      card.stripes > kMaxStripes) {
     return Error{JaxXhost_PeerFailed, "its entry in the key-value store is malformed"};
   }
   card.address = *address;
+  in >> card.advertised;
   return card;
 }
 
@@ -51,8 +60,10 @@ const char* Hello::Objection(const Card& card, int rank, int size) const {
 std::string HostId() {
   std::string id;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+  struct stat network{};
+  stat("/proc/self/ns/net", &network);
   // A wrong "same host" costs only a failed attempt on the local socket.
-  return id.empty() ? "unknown" : id;
+  return Cat(id, '/', network.st_ino);
 }
 
 }  // namespace xhost

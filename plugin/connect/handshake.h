@@ -14,20 +14,25 @@ inline constexpr size_t kTokenBytes = 32;
 
 // A process's entry in the store.
 struct Card {
-  std::string host_id;  // Equal for processes under one kernel.
-  Address address;
+  std::string host_id;       // Equal for processes that share a loopback interface.
+  Address address;           // As bound.
   std::string local_socket;  // "-" if it cannot use shared memory.
   std::string token;
   std::string transport;
   int stripes = 0;
+  std::string key;  // For TLS. Unlike the token, it is never sent over a connection.
+  bool encrypt = false;
+  std::string advertised;  // The host to dial in place of the address's, if any.
 
+  std::string ToDial() const;  // "host:port"
   std::string Encode() const;
   static Result<Card> Decode(const std::string& text);
 };
 
 using Magic = std::array<char, 8>;
 
-// From the dialer. Over the local socket, the shared memory comes with it.
+// From the dialer, inside TLS if either end encrypts. Over the local socket, which never leaves the
+// kernel and so needs no TLS, the shared memory comes with it.
 struct Hello {
   static constexpr Magic kMagic{'J', 'A', 'X', 'X', 'H', 'O', 'S', 'T'};
   static constexpr int32_t kMain = -1;

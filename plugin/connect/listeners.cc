@@ -14,15 +14,34 @@ Result<Fd> ListenLocally(const std::string& name) {
   return Listen(address);
 }
 
+Result<Fd> ListenOnTcp(Address& address, const std::vector<uint16_t>& ports) {
+  if (ports.empty()) return Listen(address);
+  Result<Fd> listener = Listen(address, ports);
+  if (listener) return listener;
+  return Error{
+      JaxXhost_System,
+      Cat(listener.error().message, "; JAX_XHOST_PORTS lists ", ports.size(),
+          ", and each process on a host needs one for its job and one for each open link")};
+}
+
 }  // namespace
 
 Result<Listeners> Listeners::Open(const Options& options) {
   XHOST_ASSIGN(chosen, ChooseInterface(options.interface, options.route_to));
-  XHOST_ASSIGN(tcp, Listen(chosen.address));
+  XHOST_ASSIGN(tcp, ListenOnTcp(chosen.address, options.ports));
   XHOST_ASSIGN(token, RandomHex(kTokenBytes));
+  XHOST_ASSIGN(key, RandomHex(kTokenBytes));
   XHOST_ASSIGN(unique, RandomHex(24));
   Listeners listeners;
-  listeners.card = {HostId(), chosen.address, "-", token, options.transport, options.stripes};
+  listeners.card = {.host_id = HostId(),
+                    .address = chosen.address,
+                    .local_socket = "-",
+                    .token = token,
+                    .transport = options.transport,
+                    .stripes = options.stripes,
+                    .key = key,
+                    .encrypt = options.encrypt,
+                    .advertised = options.advertise};
   listeners.interface = chosen.name;
   listeners.tcp = std::move(tcp);
 

@@ -26,6 +26,9 @@ struct Options {
   std::string transport = "auto";
   std::string interface;
   std::string route_to;
+  std::vector<uint16_t> ports;  // Empty for any.
+  std::string advertise;
+  bool encrypt = false;
   int stripes = 0;
   std::vector<std::string> peer_names;
   std::vector<int> cuda_ordinals;

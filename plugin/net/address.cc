@@ -61,9 +61,7 @@ Result<std::vector<Interface>> ListInterfaces() {
 // Connecting a datagram socket only consults the routing table.
 Result<Address> SourceAddressFor(const std::string& host) {
   constexpr int kAnyPort = 9;
-  XHOST_ASSIGN(targets, Resolve(host, kAnyPort, 0));
-  std::stable_partition(targets.begin(), targets.end(),
-                        [](const Address& a) { return a.family() == AF_INET; });
+  XHOST_ASSIGN(targets, Address::Lookup(host, kAnyPort));
   for (const Address& target : targets) {
     Fd probe = Fd::Open([&] { return socket(target.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
     Address source;
@@ -80,6 +78,13 @@ Result<Address> SourceAddressFor(const std::string& host) {
 Result<Address> Address::Parse(const std::string& host, int port) {
   XHOST_ASSIGN(found, Resolve(host, port, AI_NUMERICHOST));
   return found.front();
+}
+
+Result<std::vector<Address>> Address::Lookup(const std::string& host, int port) {
+  XHOST_ASSIGN(found, Resolve(host, port, 0));
+  std::stable_partition(found.begin(), found.end(),
+                        [](const Address& a) { return a.family() == AF_INET; });
+  return found;
 }
 
 Address Address::Unix(const std::string& name) {
@@ -104,6 +109,14 @@ int Address::port() const {
   std::memcpy(&inet, &storage, sizeof inet);
   return ntohs(inet.sin_port);
 }
+
+void Address::set_port(uint16_t port) {
+  port = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&storage) + offsetof(sockaddr_in, sin_port), &port,
+              sizeof port);
+}
+
+bool Address::loopback() const { return host().starts_with("127.") || host() == "::1"; }
 
 std::string Address::ToString() const {
   if (family() == AF_UNIX) return "a local socket";
@@ -134,6 +147,23 @@ Result<Interface> ChooseInterface(const std::string& setting, const std::string&
   return Invalid(Cat("interface '", Printable(setting),
                      "' is not the name or address of an interface that is up here; use one of ",
                      choices));
+}
+
+Result<std::vector<std::string>> OwnHosts(const std::string& setting, const std::string& route_to) {
+  auto chosen = ChooseInterface(setting, route_to);
+  if (!setting.empty()) {
+    if (!chosen) return chosen.error();
+    return std::vector{chosen->address.host()};
+  }
+  XHOST_ASSIGN(interfaces, ListInterfaces());
+  if (chosen) interfaces.insert(interfaces.begin(), *chosen);
+  std::vector<std::string> hosts;
+  for (const auto& [name, address] : interfaces) {
+    if (!address.loopback() && !address.host().starts_with("169.254.")) {
+      hosts.push_back(address.host());
+    }
+  }
+  return hosts;
 }
 
 }  // namespace xhost

@@ -1,5 +1,6 @@
 #include "net/socket.h"
 
+#include <netinet/tcp.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -9,6 +10,36 @@ namespace {
 
 Fd NewSocket(int family) {
   return Fd::Open([&] { return socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+// Repeats of an unanswered SYN, after 1 and 3 s. More outlast worse congestion; fewer move on to
+// the next address sooner.
+constexpr int kSynRetries = 2;
+
+void SetOption(const Fd& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+// One of the two applies. With it the kernel queues ICMP errors, and makes each of them fatal.
+void KeepIcmpErrors(const Fd& socket, bool keep) {
+  SetOption(socket, IPPROTO_IP, IP_RECVERR, keep);
+  SetOption(socket, IPPROTO_IPV6, IPV6_RECVERR, keep);
+}
+
+// On failure errno says why.
+Fd TryListen(Address& address) {
+  Fd listener = NewSocket(address.family());
+  if (!listener) return {};
+  // A fixed port would otherwise stay taken for a minute after its last connection.
+  if (address.family() != AF_UNIX && address.port()) {
+    SetOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+  }
+  if (bind(listener.get(), address.get(), address.size) != 0 ||
+      listen(listener.get(), SOMAXCONN) != 0 ||
+      getsockname(listener.get(), address.get(), &address.size) != 0) {
+    return {};
+  }
+  return listener;
 }
 
 struct MessageWithFd {
@@ -26,28 +57,40 @@ struct MessageWithFd {
 }  // namespace
 
 Result<Fd> Listen(Address& address) {
-  Fd listener = NewSocket(address.family());
-  if (!listener || bind(listener.get(), address.get(), address.size) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0 ||
-      getsockname(listener.get(), address.get(), &address.size) != 0) {
-    int error = errno;
-    return SystemError("cannot listen on " + address.ToString(), error);
+  if (Fd listener = TryListen(address)) return listener;
+  int error = errno;
+  return SystemError("cannot listen on " + address.ToString(), error);
+}
+
+Result<Fd> Listen(Address& address, std::span<const uint16_t> ports) {
+  int error = EINVAL;
+  for (uint16_t port : ports) {
+    address.set_port(port);
+    if (Fd listener = TryListen(address)) return listener;
+    error = errno;
   }
-  return listener;
+  return SystemError("cannot listen on any listed port of " + address.host(), error);
 }
 
 Fd Dial(const Address& address) {
   Fd socket = NewSocket(address.family());
-  if (socket && connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) {
-    return {};
+  if (!socket) return {};
+  if (address.family() != AF_UNIX) {
+    SetOption(socket, IPPROTO_TCP, TCP_SYNCNT, kSynRetries);
+    KeepIcmpErrors(socket, true);
   }
+  if (connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS) return {};
   return socket;
 }
 
 int DialResult(const Fd& socket) {
   int error = 0;
   socklen_t size = sizeof error;
-  return getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size) == 0 ? error : errno;
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size) != 0) return errno;
+  msghdr icmp{};
+  if (error == ECONNREFUSED && recvmsg(socket.get(), &icmp, MSG_ERRQUEUE) >= 0) return EACCES;
+  KeepIcmpErrors(socket, false);
+  return error;
 }
 
 Fd Accept(const Fd& listener) {

@@ -1,5 +1,8 @@
 #include "pjrt/session.h"
 
+#include <cstring>
+
+#include "net/tls.h"
 #include "transport/nccl/nccl.h"
 
 using namespace xhost;
@@ -18,6 +21,8 @@ Result<std::pair<int, int>> JaxXhost_Session::Locate(int64_t device) const {
 
 namespace xhost {
 namespace {
+
+constexpr size_t kLongestHostName = 253;
 
 class GivenStore final : public Store {
  public:
@@ -42,15 +47,31 @@ class GivenStore final : public Store {
   const JaxXhost_Store store_;
 };
 
-Result<Options> NetworkOptions(const JaxXhost_Session_Create_Args& args) {
+Result<Options> NetworkOptions(const JaxXhost_Session_Create_Args& given) {
+  JaxXhost_Session_Create_Args args{};  // What an older client does not know of stays zero.
+  std::memcpy(&args, &given, std::min(given.struct_size, sizeof args));
   Options options;
   if (args.transport) options.transport = args.transport;
   if (options.transport != "auto" && options.transport != "shm" && options.transport != "tcp" &&
       options.transport != "rdma") {
-    return Invalid(Cat("transport is '", Printable(options.transport), "'; use auto, shm, tcp or rdma"));
+    return Invalid(
+        Cat("transport is '", Printable(options.transport), "'; use auto, shm, tcp or rdma"));
   }
   if (args.network_interface) options.interface = args.network_interface;
   if (args.route_to) options.route_to = args.route_to;
+  if (args.ports) options.ports.assign(args.ports, args.ports + args.num_ports);
+  if (std::ranges::count(options.ports, 0)) return Invalid("ports holds 0; use 1 to 65535");
+  if (args.advertise) options.advertise = args.advertise;
+  if (options.advertise.size() > kLongestHostName ||
+      std::ranges::any_of(options.advertise, [](unsigned char c) { return c <= ' ' || c > '~'; })) {
+    return Invalid(
+        Cat("advertise is '", Printable(options.advertise), "'; use a host name or an address"));
+  }
+  options.encrypt = args.encrypt;
+  if (options.encrypt && options.transport == "rdma") {
+    return Invalid("the transport 'rdma' cannot be encrypted; use 'tcp', or do not encrypt");
+  }
+  if (options.encrypt) XHOST_TRY(Tls::Load());
   if (args.stripes < -1 || args.stripes > kMaxStripes) {
     return Invalid(Cat("stripes is ", args.stripes, "; use -1 to ", kMaxStripes));
   }
@@ -118,7 +139,8 @@ Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
       ",\"abi\":", JAX_XHOST_ABI_VERSION, ",\"transports\":{\"shm\":",
       verdict(!!listeners.local, listeners.local ? "for peers on this host" : listeners.no_shm),
       ",\"tcp\":",
-      verdict(tcp, tcp ? Cat("with ", options.stripes, " extra stripes")
+      verdict(tcp, tcp ? Cat("with ", options.stripes, " extra stripes",
+                             options.encrypt ? ", encrypted" : "")
                        : "the transport is set to 'shm'"),
       ",\"nccl\":", verdict(!!nccl, nccl ? Cat("NCCL version code ", *nccl) : nccl.error().message),
       "}}");

@@ -1,6 +1,7 @@
 // The objects behind the extension's handles.
 #pragma once
 
+#include <cstddef>
 #include <optional>
 
 #include "engine/engine.h"
@@ -29,6 +30,9 @@ struct JaxXhost_Event {
 };
 
 namespace xhost {
+
+// The size of version 1's arguments. The two functions below take any from that up.
+inline constexpr size_t kLeastSessionArgs = offsetof(JaxXhost_Session_Create_Args, ports);
 
 Result<std::unique_ptr<JaxXhost_Session>> CreateSession(const JaxXhost_Session_Create_Args& args);
 

@@ -102,6 +102,10 @@ class Stripes::Worker {
       if (why)
         owner_.events_.ParcelChanged(parcel->ticket, Error{JaxXhost_PeerFailed, why->message});
     }
+    // Here it cannot: the sender takes for delivered what we have had to throw away.
+    if (why && why->code == JaxXhost_Mismatch && direction == Direction::kReceive) {
+      owner_.FailReceives(peer, {JaxXhost_PeerFailed, why->message});
+    }
     return stripes_.erase(stripe);
   }
 
@@ -159,6 +163,15 @@ Failure Stripes::AddStripe(int peer, Direction direction, int index, std::unique
 void Stripes::Retire(int peer, Worker* worker) {
   std::lock_guard lock(mutex_);
   std::erase(stripes_to_[peer], worker);
+}
+
+void Stripes::FailReceives(int peer, const Error& why) {
+  std::lock_guard lock(mutex_);
+  for (const auto& [id, receive] : receives_) {
+    if (receive->peer == peer && receive->confirmed < receive->payload.size()) {
+      events_.ParcelChanged(receive->ticket, why);
+    }
+  }
 }
 
 void Stripes::DropPeer(int peer) {

@@ -36,6 +36,7 @@ class Stripes final : public Transport {
   std::shared_ptr<Parcel> FindReceive(int peer, uint64_t id);
 
   void Retire(int peer, Worker* worker);
+  void FailReceives(int peer, const Error& why);
 
   TransportEvents& events_;
   std::mutex mutex_;  // Guards the two maps, which the workers use too.

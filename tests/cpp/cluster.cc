@@ -123,7 +123,9 @@ Session::Session(MemoryStore& store, int rank, int size, const Network& network)
                                     .store = store.Callbacks(),
                                     .transport = network.transport,
                                     .stripes = network.stripes,
-                                    .reports = true};
+                                    .reports = true,
+                                    .advertise = network.advertise,
+                                    .encrypt = network.encrypt};
   EXPECT_TRUE(Ok(Outcome::Of(Api().Session_Create(&args))));
   session_ = args.session;
   listener_ = std::thread([this] {

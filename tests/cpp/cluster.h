@@ -102,9 +102,11 @@ struct Network {
   const char* name;
   const char* transport;
   int stripes;
+  bool encrypt = false;
+  const char* advertise = nullptr;
 };
 inline constexpr Network kShm{"shm", "shm", -1}, kTcp{"tcp", "tcp", -1},
-    kStriped{"striped", "tcp", 2};
+    kStriped{"striped", "tcp", 2}, kEncrypted{"encrypted", "tcp", 2, true};
 inline void PrintTo(const Network& network, std::ostream* out) { *out << network.name; }
 
 class Session {
@@ -147,6 +149,6 @@ class Cluster : public testing::TestWithParam<Network> {
 
 #define ON_EVERY_NETWORK(Suite) \
   using Suite = Cluster;        \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(kShm, kTcp, kStriped))
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(kShm, kTcp, kStriped, kEncrypted))
 
 }  // namespace xhost::test

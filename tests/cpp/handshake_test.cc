@@ -68,10 +68,14 @@ TEST(Handshake, AWrongCardFailsTheCallAndSaysWhy) {
   const std::pair<std::string, const char*> cases[] = {
       {"garbage", "malformed"},
       {"jax_xhost 999 anything", "protocol version 999"},
-      {start + " host 127.0.0.1 0 - " + token + " tcp 0", "malformed"},
-      {start + " host 127.0.0.1 1 - short tcp 0", "malformed"},
-      {start + " host 127.0.0.1 1 - " + token + " tcp 17", "malformed"},
+      {"jax_xhost 1 host 127.0.0.1 1 - " + token + " tcp 0", "version 1 and this process 2"},
+      {start + " host 127.0.0.1 0 - " + token + " tcp 0 " + token + " 0", "malformed"},
+      {start + " host 127.0.0.1 1 - short tcp 0 " + token + " 0", "malformed"},
+      {start + " host 127.0.0.1 1 - " + token + " tcp 17 " + token + " 0", "malformed"},
+      {start + " host 127.0.0.1 1 - " + token + " tcp 0 short 0", "malformed"},
+      {start + " host 127.0.0.1 1 - " + token + " tcp 0 " + token, "malformed"},
   };
+  ASSERT_TRUE(Card::Decode(start + " host 127.0.0.1 1 - " + token + " tcp 0 " + token + " 0"));
   for (const auto& [card, text] : cases) {
     ASSERT_FALSE(Card::Decode(card)) << card;
     MemoryStore store;
@@ -88,6 +92,41 @@ TEST(Handshake, EndsThatInsistOnDifferentTransportsSaySo) {
   Bytes source = "x", target = "-";
   EXPECT_TRUE(Failed(a.Send(1, source).Wait(), JaxXhost_PeerFailed, "set to 'shm'"));
   EXPECT_TRUE(Failed(b.Receive(0, target).Wait(), JaxXhost_PeerFailed, "set to 'shm'"));
+}
+
+TEST(Handshake, EitherEndMayBeTheOnlyOneThatCanDial) {
+  for (int hidden : {0, 1}) {
+    MemoryStore store;
+    Session a(store, hidden, 2, {"hidden", "tcp", -1, true, "127.0.0.3"});
+    Session b(store, 1 - hidden, 2, kTcp);
+    Bytes source = "x", target = "-";
+    Event send = b.Send(hidden, source);
+    EXPECT_TRUE(Failed(send.Wait(JaxXhost_Ended, 0.05), Outcome::kPending));
+    EXPECT_TRUE(Ok(a.Receive(1 - hidden, target).Wait()));
+    EXPECT_TRUE(Ok(send.Wait()));
+    EXPECT_EQ(target, source);
+  }
+}
+
+TEST(Handshake, APeerElsewhereThatKeepsRefusingIsGivenUp) {
+  MemoryStore store;
+  Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "127.0.0.3"});
+  Bytes source = "x";
+  Outcome outcome = a.Send(1, source).Wait();
+  for (const char* text : {"127.0.0.3", "it has exited", "JAX_XHOST_ADVERTISE"}) {
+    EXPECT_TRUE(Failed(outcome, JaxXhost_PeerFailed, text));
+  }
+}
+
+TEST(Handshake, AClientOfVersion1KnowsNothingOfPortsOrEncryption) {
+  JaxXhost_Session_Create_Args args{.process_count = 1, .advertise = "not a host"};
+  args.struct_size = sizeof args;
+  EXPECT_TRUE(
+      Failed(Outcome::Of(Api().Session_Create(&args)), JaxXhost_InvalidArgument, "advertise"));
+  args.struct_size = offsetof(JaxXhost_Session_Create_Args, ports);
+  EXPECT_TRUE(Ok(Outcome::Of(Api().Probe(&args, nullptr, nullptr))));
+  ASSERT_TRUE(Ok(Outcome::Of(Api().Session_Create(&args))));
+  Api().Session_Destroy(args.session);
 }
 
 TEST(Handshake, ASendWaitsForAPeerThatStartsLater) {

@@ -21,18 +21,19 @@ def hello(token, version=PROTOCOL_VERSION, sender=0, lane=-1, stripes=0):
 
 
 def start_listening(me):
-    """Starts the library in rank 1 alone; returns its address and its token to both ranks."""
+    """Starts the library in rank 1 alone; tells both ranks its address, token and any key."""
     if me.rank == 1:
         me.move(pattern(8), 1, 1).wait()
         address = jax_xhost.stats()["listen_address"]
         host, port = address.rsplit(":", 1)
 
-        def token():
+        def card():
             entries = distributed.global_state.client.key_value_dir_get_bytes("jax_xhost")
             cards = [card.split() for _, card in entries]
-            return next((c[7] for c in cards if c[4:6] == [host.encode(), port.encode()]), None)
+            return next((c for c in cards if c[4:6] == [host.encode(), port.encode()]), None)
 
-        me.tell("listening", (address, eventually(token)))
+        token, _, _, key, encrypt = eventually(card)[7:12]
+        me.tell("listening", (address, token, key if encrypt == b"1" else None))
     return me.hear("listening")
 
 
@@ -46,7 +47,7 @@ def check_the_job_works(me):
 
 
 def test_only_loopback_is_listened_on_when_the_coordinator_is_there(pair):
-    for address, _ in pair.run(start_listening):
+    for address, *_ in pair.run(start_listening):
         assert address.startswith("127.0.0.1:")
 
 
@@ -55,9 +56,24 @@ def test_the_right_greeting_is_answered(pair):
 
     @pair.run
     def _(me):
-        address, token = start_listening(me)
+        address, token, key = start_listening(me)
         if me.rank == 0:
-            with dial(address) as connection:
+            with dial(address, key) as connection:
+                connection.sendall(hello(token))
+                assert connection.recv(8) == b"XHOST OK"
+
+
+@over("encrypted")
+def test_an_encrypting_process_wants_tls_with_its_key_and_not_just_the_token(pair):
+    @pair.run
+    def _(me):
+        address, token, key = start_listening(me)
+        if me.rank == 0:
+            for lane in -1, 0:
+                assert answer_to(address, hello(token, lane=lane)) == b""
+            with pytest.raises(AssertionError, match="key was refused"):
+                dial(address, token)
+            with dial(address, key) as connection:
                 connection.sendall(hello(token))
                 assert connection.recv(8) == b"XHOST OK"
 
@@ -79,7 +95,7 @@ def test_wrong_greetings_and_garbage_are_dropped_unanswered(pair, greeted, tmp_p
     @pair.run
     def _(me):
         with captured_logs() as logs:
-            address, token = start_listening(me)
+            address, token, key = start_listening(me)
             if greeted:
                 me.greet()
             messages = [
@@ -91,12 +107,14 @@ def test_wrong_greetings_and_garbage_are_dropped_unanswered(pair, greeted, tmp_p
                 *(hello(token, stripes=stripes) for stripes in (-1, 2**31 - 1)),
                 b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
                 b"\xff" * MIB,
+                b"\x16\x03\x01\x00\x40" + bytes(64),
                 pickle.dumps(Touch(tmp_path / "unpickled")),
                 *(pattern(200, "uint8", seed).tobytes() for seed in range(100)),
             ]
             if me.rank == 0:
                 for message in messages:
-                    assert answer_to(address, message) == b"", message[:60]
+                    for way in {None, key}:
+                        assert answer_to(address, message, way) == b"", message[:60]
             me.barrier()
             check_the_job_works(me)
             if me.rank == 1:
@@ -110,7 +128,7 @@ def test_wrong_greetings_and_garbage_are_dropped_unanswered(pair, greeted, tmp_p
 def test_silent_connections_delay_nothing_and_cannot_pile_up(pair):
     @pair.run
     def _(me):
-        address, token = start_listening(me)
+        address, token, _ = start_listening(me)
         with contextlib.ExitStack() as stack:
             if me.rank == 0:
                 silent = [stack.enter_context(dial(address)) for _ in range(300)]
@@ -126,10 +144,10 @@ def test_silent_connections_delay_nothing_and_cannot_pile_up(pair):
 def test_garbage_from_a_peer_with_the_token_fails_that_peer_and_writes_nothing(pair, seed):
     @pair.run
     def _(me):
-        address, token = start_listening(me)
+        address, token, key = start_listening(me)
         old = pattern(8)
         if me.rank == 0:
-            with dial(address) as connection:
+            with dial(address, key) as connection:
                 connection.sendall(hello(token))
                 connection.recv(8)
                 me.tell("connected")

@@ -10,10 +10,50 @@ import threading
 
 import pytest
 
+from jax_xhost import _native
 
-def dial(address):
+
+def _split(address):
     host, port = address.rsplit(":", 1)
-    return socket.create_connection((host.strip("[]"), int(port)), timeout=30)
+    return host.strip("[]"), int(port)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def dial(address, key=None):
+    """With a key, the connection speaks TLS as the library does."""
+    connection = socket.create_connection(_split(address), timeout=30)
+    return _TlsConnection(connection, key) if key else connection
+
+
+class _TlsConnection(contextlib.AbstractContextManager):
+    def __init__(self, connection, key):
+        self._connection, self._tls = connection, _native.Tls(key, True)
+        self._tls.decrypt(b"")
+        while not self._tls.ready:
+            self.sendall(b"")
+            answer = connection.recv(65536)
+            assert answer, "the key was refused"
+            self._tls.decrypt(answer)
+
+    def __exit__(self, *details):
+        self._connection.close()
+
+    def sendall(self, data):
+        self._connection.sendall(self._tls.encrypt(data))
+
+    def recv(self, size):
+        """Returns a whole record, whatever the size."""
+        while ciphertext := self._connection.recv(65536):
+            if data := self._tls.decrypt(ciphertext):
+                return data
+        return b""
 
 
 def read_until_closed(connection):
@@ -24,9 +64,9 @@ def read_until_closed(connection):
     return received
 
 
-def answer_to(address, message):
+def answer_to(address, message, key=None):
     """What a server says to `message` before it hangs up, which it must."""
-    with dial(address) as connection:
+    with dial(address, key) as connection:
         with contextlib.suppress(ConnectionError):
             connection.sendall(message)
         return read_until_closed(connection)
@@ -42,11 +82,12 @@ def needs_ipv6():
 class Relay(contextlib.AbstractContextManager):
     """Forwards connections to `target`, records what passes, and may alter what the client says."""
 
-    def __init__(self, target, alter=lambda data: data):
-        self.from_client, self.from_server = b"", b""
+    def __init__(self, target, alter=lambda data: data, address="127.0.0.1:0"):
+        self.from_client, self.from_server = bytearray(), bytearray()
+        self.connections = 0
         self._target, self._alter = target, alter
-        self._server = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
+        self._server = socket.create_server(_split(address))
+        self.address = "{}:{}".format(*self._server.getsockname())
         self._closing = False
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -64,6 +105,7 @@ class Relay(contextlib.AbstractContextManager):
                     client, server = ready.accept()[0], dial(self._target)
                     partners |= {client: server, server: client}
                     clients.add(client)
+                    self.connections += 1
                 elif not self._forward(ready, partners[ready], ready in clients):
                     partners.pop(partner := partners.pop(ready)).close()
                     partner.close()
@@ -113,15 +155,32 @@ class TwoHosts:
                 self._run("ip", "netns", "delete", name)
 
     @staticmethod
-    def _run(*command):
-        result = subprocess.run(command, capture_output=True, text=True, timeout=30)
+    def _run(*command, input=None):
+        result = subprocess.run(command, input=input, capture_output=True, text=True, timeout=30)
         if result.returncode:
             raise OSError(f"{' '.join(command)}: {result.stderr.strip()}")
 
-    def placement(self):
-        """Group's arguments for one rank on each host."""
-        commands = [("ip", "netns", "exec", name, sys.executable) for name in self.names]
-        return {"hosts": list(self.addresses), "commands": commands}
+    def placement(self, hosts=(0, 1)):
+        """Group's arguments for one rank on each of these hosts."""
+        commands = [("ip", "netns", "exec", self.names[host], sys.executable) for host in hosts]
+        return {"hosts": [self.addresses[host] for host in hosts], "commands": commands}
+
+    def ip(self, host, arguments):
+        self._run("ip", "-n", self.names[host], *arguments.split())
+
+    def rules(self, host, **hooks):
+        """Replaces a host's nftables rules with one for each hook: input, or those of NAT."""
+        lines = ["flush ruleset", "add table inet test"]
+        for hook, rule in hooks.items():
+            kind = "filter" if hook == "input" else "nat"
+            lines.append(f"add chain inet test {hook} {{ type {kind} hook {hook} priority 0; }}")
+            lines.append(f"add rule inet test {hook} {rule}")
+        self._run("ip", "netns", "exec", self.names[host], "nft", "-f-", input="\n".join(lines))
+
+    def firewall(self, host, allow="1", verdict="drop"):
+        """Stops new connections to a host, but for those to some ports, as in "1, 7001-7002"."""
+        new = f"iifname {self.interface} tcp flags & (syn|ack) == syn"
+        self.rules(host, input=f"{new} tcp dport != {{ {allow} }} {verdict}")
 
     def limit_rate(self, rate):
         """Limits what leaves host 0 to a rate such as "40mbit", or lifts the limit with None."""

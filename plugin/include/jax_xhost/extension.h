@@ -90,6 +90,14 @@ typedef struct JaxXhost_Session_Create_Args {
   bool reports;                  /* Keep notices and ended calls until they are fetched. */
 
   JaxXhost_Session* session; /* out */
+
+  /* Since version 2. All are optional. */
+  const uint16_t* ports; /* Listen on the first of these that is free, and not on any port. */
+  size_t num_ports;
+  const char* advertise; /* The host name or address that peers dial, if not the one bound. */
+  /* TLS 1.3 on every TCP connection, with keys from the store. It needs libssl.so.3 on both ends.
+   * NCCL's own connections are not covered. */
+  bool encrypt;
 } JaxXhost_Session_Create_Args;
 
 /* ---- Transfers ---- */

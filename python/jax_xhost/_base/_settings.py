@@ -1,11 +1,14 @@
 """Settings: what `configure()` was given, else the environment, else the defaults."""
 
 import dataclasses
+import difflib
 import functools
+import ipaddress
 import logging
 import numbers
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax_xhost._base import _abi
@@ -20,6 +23,9 @@ class Settings:
     timeout: float = 600.0
     staging: str = "auto"
     stripes: int = 0  # As in the C ABI: 0 is automatic and -1 is none.
+    encrypt: bool = False
+    ports: tuple[int, ...] = ()  # Empty for any.
+    advertise: str | None = None
 
 
 def _text(value: object, name: str) -> str:
@@ -49,6 +55,42 @@ def _interface(value: object, name: str) -> str | None:
     if not interface.isprintable():
         raise ValueError(f"{name} is {value!r}; use an interface's name or address")
     return "127.0.0.1" if interface.lower() == "localhost" else interface or None
+
+
+def _switch(value: object, name: str) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{name} is {value!r}; use 1 or 0, or True or False")
+    return word in ("1", "true", "yes", "on")
+
+
+def _ports(value: object, name: str) -> tuple[int, ...]:
+    several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    text = ",".join(map(str, value)) if several else str(value)  # type: ignore[call-overload]
+    ports: dict[int, None] = {}
+    for item in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split():
+        match = re.fullmatch(r"([0-9]{1,5})(?:[-:]([0-9]{1,5}))?", item)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+        if not 0 < first <= last <= 65535:
+            raise ValueError(
+                f"{name} is {value!r}; use ports from 1 to 65535, as in '7001-7016' or '7001,7005'"
+            )
+        ports |= dict.fromkeys(range(first, last + 1))
+    return tuple(ports)
+
+
+def _host(value: object, name: str) -> str | None:
+    host = _text(value, name).removeprefix("[").removesuffix("]").strip().lower()
+    try:
+        usable = not ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        usable = bool(re.fullmatch(r"(?![0-9.]+$)[a-z0-9_.-]{0,253}", host))
+    if not usable:
+        raise ValueError(
+            f"{name} is {value!r}; use the host name or address that peers can dial, without a "
+            f"port (JAX_XHOST_PORTS sets those)"
+        )
+    return host or None
 
 
 def parse_timeout(value: object, name: str = "timeout", polls: bool = False) -> float:
@@ -92,21 +134,50 @@ _FROM_ENVIRONMENT: dict[str, Callable[[str, str], Any]] = {
     "timeout": _timeout_text,
     "staging": _staging,
     "stripes": _stripes,
+    "encrypt": _switch,
+    "ports": _ports,
+    "advertise": _host,
 }
 _configured: dict[str, Any] = {}
+
+_PREFIX = "JAX_XHOST_"
+_KNOWN = [*map(str.upper, _FROM_ENVIRONMENT), "LOG", "PJRT_PLUGIN"]
+_READ_ELSEWHERE = tuple(_PREFIX + family for family in ("BENCH_", "NCCL_", "TEST_"))
+
+
+@functools.cache  # So each name warns once.
+def _warn_if_unknown(name: str) -> None:
+    if name.removeprefix(_PREFIX) not in _KNOWN and not name.startswith(_READ_ELSEWHERE):
+        [nearest] = difflib.get_close_matches(name[len(_PREFIX) :].upper(), _KNOWN, 1, 0)
+        logger.warning(
+            "%a is not a setting, and is ignored; did you mean %s?", name, _PREFIX + nearest
+        )
+
+
+def _read(configured: dict[str, Any], fields: Iterable[str]) -> Settings:
+    values = dict(configured)
+    for field in fields:
+        name = _PREFIX + field.upper()
+        if field not in values and (text := os.environ.get(name, "").strip()):
+            values[field] = _FROM_ENVIRONMENT[field](text, name)
+    settings = Settings(**values)
+    if settings.encrypt and settings.transport == "rdma":
+        raise ValueError(
+            "the transport 'rdma' cannot be encrypted; set JAX_XHOST_TRANSPORT=tcp, or "
+            "JAX_XHOST_ENCRYPT=0 on a network that you trust"
+        )
+    return settings
 
 
 @functools.cache
 def current() -> Settings:
     """The environment is read at first use, and again after `configure()` or `shutdown()`."""
-    values = dict(_configured)
-    for field, parse in _FROM_ENVIRONMENT.items():
-        name = f"JAX_XHOST_{field.upper()}"
-        if field not in values and (text := os.environ.get(name, "").strip()):
-            values[field] = parse(text, name)
     if level := os.environ.get("JAX_XHOST_LOG", "").strip():
         _apply_log_level(level)
-    return Settings(**values)
+    for name in list(os.environ):
+        if name.upper().startswith(_PREFIX):
+            _warn_if_unknown(name)
+    return _read(_configured, _FROM_ENVIRONMENT)
 
 
 def parse(**given: object) -> dict[str, Any]:
@@ -116,6 +187,8 @@ def parse(**given: object) -> dict[str, Any]:
 
 
 def update(values: dict[str, Any]) -> None:
+    if values.get("encrypt") or values.get("transport") == "rdma":
+        _read(_configured | values, ["encrypt", "transport"])  # They exclude each other.
     _configured.update(values)
     current.cache_clear()
 

@@ -10,6 +10,7 @@ import time
 
 from jax_xhost import _native
 from jax_xhost._base._settings import logger
+from jax_xhost._link._addresses import host_to_dial, open_server
 from jax_xhost._link._handshake import (
     GREETING,
     GREETING_SECONDS,
@@ -37,13 +38,10 @@ class Acceptor:
     """Authenticates all comers at once, on a thread of its own, so that none delays another."""
 
     def __init__(self, host: str, port: int, secret: bytes) -> None:
-        found = socket.getaddrinfo(
-            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        self._server = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+        self._server = open_server(host, port)
         self._server.setblocking(False)
-        self.address: tuple[str, int] = self._server.getsockname()[:2]
+        bound, port = self._server.getsockname()[:2]
+        self.address: tuple[str, int] = host_to_dial(bound), port  # For other jobs to dial.
         self._secret = secret
         self._guests: dict[socket.socket, _Guest] = {}  # Oldest first.
         self._waiting: collections.deque[Wire] = collections.deque()

@@ -5,6 +5,8 @@ a few signed messages. No transfer's data travels on it.
     connector: its proof                  listener: its proof, or zeros
 
 The connector goes first, so a stranger who connects learns nothing to guess the secret against.
+The first messages say whether to encrypt. They are signed like all others, so nobody in between can
+change that choice, and if either job makes it the rest travels in TLS.
 """
 
 import contextlib
@@ -20,12 +22,14 @@ from typing import Any
 
 from jax_xhost import _native
 from jax_xhost._base._errors import PeerError
+from jax_xhost._link._addresses import peer_of
 
 MIN_SECRET = 16
 MAGIC = b"XHOSTLNK"
 GREETING = struct.Struct("<8sI32s")
 PROOF_BYTES = 32
 _MAX_MESSAGE = 16 << 20
+_SLICE = 1 << 16
 GREETING_SECONDS = 10.0
 
 open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -56,17 +60,20 @@ def sign(key: bytes, *parts: bytes) -> bytes:
     return hmac.digest(key, b"".join(parts), "sha256")
 
 
+def _read_some(connection: socket.socket, limit: int, deadline: float) -> bytes:
+    while (left := deadline - time.monotonic()) > 0:
+        connection.settimeout(min(left, 3600))
+        with contextlib.suppress(TimeoutError):
+            if not (data := connection.recv(min(limit, _SLICE))):
+                raise ConnectionError("it closed the connection")
+            return data
+    raise TimeoutError("it did not answer")
+
+
 def _read(connection: socket.socket, size: int, deadline: float) -> bytes:
     data = bytearray()
     while len(data) < size:
-        left = deadline - time.monotonic()
-        if left <= 0:
-            raise TimeoutError("it did not answer")
-        connection.settimeout(min(left, 3600))
-        with contextlib.suppress(TimeoutError):
-            if not (more := connection.recv(min(size - len(data), 1 << 16))):
-                raise ConnectionError("it closed the connection")
-            data += more
+        data += _read_some(connection, size - len(data), deadline)
     return bytes(data)
 
 
@@ -76,7 +83,22 @@ class Wire:
     def __init__(self, connection: socket.socket, key: bytes, listens: bool) -> None:
         self._connection, self._key, self._listens = connection, key, listens
         self._turn = 0
-        self.peer: tuple[str, int] = connection.getpeername()[:2]
+        self._tls: _native.Tls | None = None
+        self._decrypted = bytearray()
+        self.peer = peer_of(connection)
+        # TLS writes twice in a row, and the second would wait for a delayed acknowledgement.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def encrypt(self, deadline: float) -> None:
+        """From here on, messages travel in TLS. Both ends call it between the same two of them."""
+        if self._tls:
+            return
+        self._tls = _native.Tls(sign(self._key, b"tls"), not self._listens)
+        self._decrypted += self._tls.decrypt(b"")
+        self._send(b"")
+        while not self._tls.ready:
+            self._decrypt_more(self._tls, deadline)
+            self._send(b"")
 
     def exchange(self, message: Any, deadline: float) -> Any:
         """Sends plain data and returns the other job's. The connector speaks first."""
@@ -84,18 +106,33 @@ class Wire:
         if self._listens:
             answer = self._receive(deadline)
         body = json.dumps(message).encode()
-        self._connection.settimeout(GREETING_SECONDS)
-        self._connection.sendall(len(body).to_bytes(4) + self._seal(self._listens, body) + body)
+        self._send(len(body).to_bytes(4) + self._seal(self._listens, body) + body)
         return answer if self._listens else self._receive(deadline)
+
+    def _send(self, data: bytes) -> None:
+        self._connection.settimeout(GREETING_SECONDS)
+        self._connection.sendall(self._tls.encrypt(data) if self._tls else data)
+
+    def _decrypt_more(self, tls: _native.Tls, deadline: float) -> None:
+        self._decrypted += tls.decrypt(_read_some(self._connection, _SLICE, deadline))
+
+    def _take(self, size: int, deadline: float) -> bytes:
+        if not self._tls:
+            return _read(self._connection, size, deadline)
+        while len(self._decrypted) < size:
+            self._decrypt_more(self._tls, deadline)
+        data = bytes(self._decrypted[:size])
+        del self._decrypted[:size]
+        return data
 
     def _seal(self, from_listener: bool, body: bytes) -> bytes:
         return sign(self._key, bytes([from_listener, self._turn]), body)
 
     def _receive(self, deadline: float) -> Any:
-        head = _read(self._connection, 4 + PROOF_BYTES, deadline)
+        head = self._take(4 + PROOF_BYTES, deadline)
         if (size := int.from_bytes(head[:4])) > _MAX_MESSAGE:
             raise ConnectionError("its message is too large")
-        body = _read(self._connection, size, deadline)
+        body = self._take(size, deadline)
         if not hmac.compare_digest(head[4:], self._seal(not self._listens, body)):
             raise ConnectionError("its message is not signed with the secret")
         try:

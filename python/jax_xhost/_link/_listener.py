@@ -1,7 +1,6 @@
 """`listen` and `connect`: how two separate jobs find each other."""
 
 import contextlib
-import socket
 import time
 from typing import Any, Self
 
@@ -10,9 +9,10 @@ from jax_xhost._base._errors import PeerError, TransferTimeout, printable
 from jax_xhost._base._settings import logger
 from jax_xhost._link import _handshake
 from jax_xhost._link._acceptor import Acceptor
+from jax_xhost._link._addresses import join_address
 from jax_xhost._link._consensus import Consensus, Interrupted, deadline_after
 from jax_xhost._link._handshake import Wire
-from jax_xhost._link._joining import join, join_address
+from jax_xhost._link._joining import join
 from jax_xhost._link._link import Link
 from jax_xhost._runtime import _lifecycle
 
@@ -21,7 +21,8 @@ class Listener:
     """Takes links from other jobs. Get one from `listen`.
 
     Attributes:
-        address: What other jobs pass to `connect`, with the real port if 0 was asked for.
+        address: What other jobs pass to `connect`, with the real port if 0 was asked for, and
+            one of this host's addresses if all were.
     """
 
     def __init__(self, address: str, secret: str | bytes) -> None:
@@ -40,10 +41,7 @@ class Listener:
                     f"cannot listen on {printable(address)}: {error}; use an address of process "
                     f"0's host and a free port, or port 0"
                 ) from None
-            bound, real_port = self._acceptor.address
-            return join_address(
-                socket.gethostname() if bound in ("0.0.0.0", "::") else bound, real_port
-            )
+            return join_address(*self._acceptor.address)
 
         self.address: str = self._consensus.decide(
             None, bind, deadline_after(_settings.current().timeout)
@@ -103,7 +101,8 @@ def listen(address: str, *, secret: str | bytes) -> Listener:
 
     Args:
         address: "host:port" or "[::1]:port". Port 0 picks a free one.
-        secret: At least 16 characters, known to both jobs. It authenticates; it does not encrypt.
+        secret: At least 16 characters, known to both jobs. It authenticates them, and keys the
+            encryption if either has asked for that.
     """
     return Listener(address, secret)
 
@@ -137,7 +136,7 @@ def connect(address: str, *, secret: str | bytes, timeout: float | None = None) 
             pause = min(2 * pause, 0.5)
         raise TransferTimeout(
             f"could not link to {printable(address)} within {seconds:g} s ({obstacle}); check that "
-            f"the other job calls listen and accept there"
+            f"the other job calls listen and accept there, and that its firewall lets that port in"
         )
 
     while True:

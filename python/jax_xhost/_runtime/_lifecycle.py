@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax_xhost import _native
@@ -99,6 +99,9 @@ def configure(
     interface: str | None = None,
     timeout: float | None = None,
     staging: str | None = None,
+    encrypt: bool | None = None,
+    ports: str | int | Iterable[int] | None = None,
+    advertise: str | None = None,
 ) -> None:
     """Overrides the environment's settings. An argument that is None changes nothing.
 
@@ -107,16 +110,28 @@ def configure(
         interface: The name or address of the network interface to listen on.
         timeout: The default number of seconds without progress after which a transfer fails.
         staging: "always" passes every array through host buffers; "auto" only where it must.
+        encrypt: Whether every connection between hosts must carry TLS.
+        ports: The only ports to listen on, as in "7001-7016,8000"; "" for any.
+        advertise: The host that peers should dial; "" for the address that is bound.
     """
-    values = _settings.parse(transport=transport, interface=interface, timeout=timeout, staging=staging)
-    if values.get("interface"):  # The core checks it, in a session that opens no socket.
-        _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
+    values = _settings.parse(
+        transport=transport,
+        interface=interface,
+        timeout=timeout,
+        staging=staging,
+        encrypt=encrypt,
+        ports=ports,
+        advertise=advertise,
+    )
+    if values.get("interface") or values.get("encrypt"):
+        # The core checks these, in a session that opens no socket.
+        _native.Session("", 0, [""], None, [], _settings.Settings(**values), None).close()
     with _lock:
-        for name in ("transport", "interface"):
+        for name in ("transport", "interface", "encrypt", "ports", "advertise"):
             connected = running is not None and len(running.labels) > 1
             if connected and name in values and values[name] != getattr(_settings.current(), name):
                 raise ValueError(
-                    f"the {name} cannot change while connections are open; configure it before the "
+                    f"{name} cannot change while connections are open; configure it before the "
                     f"first transfer, or call shutdown() on every process first"
                 )
         _settings.update(values)
@@ -142,13 +157,7 @@ def stats() -> dict[str, Any]:
 
 def probe() -> dict[str, Any]:
     """The address that a session would choose, and which transports it could use, with reasons."""
-    settings = _settings.current()
-    route_to = _store.coordinator_host()
-    return dict(
-        json.loads(
-            _native.probe(settings.transport, settings.interface, route_to, settings.stripes)
-        )
-    )
+    return dict(json.loads(_native.probe(_settings.current(), _store.coordinator_host())))
 
 
 # JAX registered its own handler when it was imported, so this one runs first, while the

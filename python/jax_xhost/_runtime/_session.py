@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
@@ -39,13 +40,20 @@ class Session:
     """Keeps each transfer's memory alive until the core has finished with it."""
 
     def __init__(
-        self, name: str, rank: int, peer_names: Sequence[str], store: Any, route_to: str | None
+        self,
+        name: str,
+        rank: int,
+        peer_names: Sequence[str],
+        store: Any,
+        route_to: str | None,
+        encrypt: bool = False,
     ) -> None:
         settings = _settings.current()
+        self.encrypted = encrypt or settings.encrypt  # On a link, the same in all of its processes.
+        settings = dataclasses.replace(settings, encrypt=self.encrypted)
         self.native = _native.Session(
-            name, rank, peer_names, store, _placement.cuda_ordinals(),
-            settings.transport, settings.interface, route_to, settings.stripes,
-        )  # fmt: skip
+            name, rank, peer_names, store, _placement.cuda_ordinals(), settings, route_to
+        )
         self.here = Place(rank, ())
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
         self.identity = name  # The same in all of this job's processes, and in no other session.
