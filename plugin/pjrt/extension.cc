@@ -84,7 +84,7 @@ void Deliver(JaxXhost_TextCallback callback, void* context, const std::string& t
 
 JaxXhost_Error* SessionCreate(JaxXhost_Session_Create_Args* args) {
   return Guarded([&]() -> Failure {
-    XHOST_TRY(CheckSize(args));
+    XHOST_TRY(CheckSize(args, kLeastSessionArgs));
     XHOST_ASSIGN(session, CreateSession(*args));
     args->session = session.release();
     return {};
@@ -292,7 +292,7 @@ void SessionStats(JaxXhost_Session* session, JaxXhost_TextCallback json, void* c
 JaxXhost_Error* ProbeEntry(const JaxXhost_Session_Create_Args* args, JaxXhost_TextCallback json,
                            void* context) {
   return Guarded([&]() -> Failure {
-    XHOST_TRY(CheckSize(args));
+    XHOST_TRY(CheckSize(args, kLeastSessionArgs));
     XHOST_ASSIGN(text, Probe(*args));
     Deliver(json, context, text);
     return {};

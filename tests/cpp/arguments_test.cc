@@ -31,7 +31,7 @@ TEST(Arguments, WrongSessionsAreNotCreatedAndReleaseTheirStore) {
     EXPECT_EQ(args.session, nullptr);
     EXPECT_EQ(releases, 1) << text;
   }
-  Args truncated{.struct_size = sizeof truncated - 1, .process_count = 1};
+  Args truncated{.struct_size = offsetof(Args, ports) - 1, .process_count = 1};
   EXPECT_TRUE(Rejected(Api().Session_Create(&truncated), "struct_size"));
   EXPECT_TRUE(Rejected(Api().Session_Create(nullptr), "struct_size"));
 }
