@@ -77,6 +77,10 @@ def _start(kind: str, target: str, *args: str) -> None:
     del sys.path[0]
     if kind == "function":
         pkgutil.resolve_name(target)(*map(json.loads, args))
+    elif kind == "module":
+        sys.argv = [target, *args]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
     else:
         sys.argv = [target, *args]
         sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
