@@ -1,6 +1,7 @@
 """`jax-xhost run`, `demo` and `doctor`, used as from a shell."""
 
 import contextlib
+import importlib.metadata
 import os
 import re
 import signal
@@ -30,9 +31,14 @@ for rank in itertools.count():
 """
 
 
-def cli(*args, **env):
+def cli(*args, cwd=None, **env):
     return subprocess.run(
-        [*COMMAND, *map(str, args)], env=ENV | env, capture_output=True, text=True, timeout=PATIENCE
+        [*COMMAND, *map(str, args)],
+        env=ENV | env,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
     )
 
 
@@ -89,6 +95,27 @@ def test_run_joins_the_processes_into_one_job(script, tmp_path):
     for i in range(2):
         assert f"[{i}] {i} 2 6 ['-n', '--help', 'a b']" in done.stdout.splitlines()
         assert f"[{i}] __main__ imported float64" in done.stderr.splitlines()
+
+
+def test_run_takes_a_module(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("NAME = 'imported'")
+    (tmp_path / "package/train.py").write_text(
+        "import sys, jax; from . import NAME; jax.distributed.initialize()\n"
+        "print(__name__, NAME, jax.process_count(), sys.argv[0] == __file__, sys.argv[1:])"
+    )
+    args = ["-n", "--help", "--", "-m", "a b"]
+    done = cli("run", "-n", 2, "-m", "package.train", *args, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for i in range(2):
+        assert f"[{i}] __main__ imported 2 True {args}" in done.stdout.splitlines()
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["--version"])
+    assert stop.value.code == 0
+    assert capsys.readouterr().out == f"jax-xhost {importlib.metadata.version('jax-xhost')}\n"
 
 
 def test_run_listens_only_on_loopback(script):
@@ -200,6 +227,9 @@ def test_run_leaves_no_orphans(script, number):
         (["run", "-n", "two", __file__], "from 1 up"),
         (["run", "-n", "2", "--devices-per-process", "-1", __file__], "from 1 up"),
         (["run", "-n", "2", "missing.py"], "'missing.py' is not a file"),
+        (["run", "-n", "2", "-m"], "no module was named"),
+        (["run", "-n", "2", "-m", "missing.train"], "no module 'missing.train'"),
+        (["run", "-n", "2", "-m", ".train"], "no module '.train'"),
         (["demo", "--size", "lots"], "such as 16MiB"),
     ],
 )

@@ -1,6 +1,7 @@
 """The `jax-xhost` command."""
 
 import argparse
+import importlib.metadata
 import sys
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="jax-xhost",
         description="Send JAX arrays into device buffers that already exist on other hosts.",
     )
+    version = importlib.metadata.version("jax-xhost")
+    parser.add_argument("--version", action="version", version=f"jax-xhost {version}")
     commands = parser.add_subparsers(dest="command", required=True, title="commands")
     for name, module in _COMMANDS.items():
         module.add_arguments(
