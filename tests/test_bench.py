@@ -81,6 +81,16 @@ def test_converting_is_compared_with_converting_first(tmp_path):
     assert first > 0 and compilations == 0
 
 
+def test_encryption_is_compared_with_the_ssl_module(tmp_path):
+    _, [result] = bench(tmp_path, "--workloads=encrypted")
+    rows = measured(result)
+    assert result["transport"] == "tcp" and rows.keys() >= {"encrypted", "ssl"}
+    assert all(row["wrong"] == 0 for row in rows.values())
+    ours = rows.pop("encrypted")["p50"]
+    [ratio] = result["ratios"].values()
+    assert ratio == pytest.approx(min(row["p50"] for row in rows.values()) / ours)
+
+
 def test_the_pipeline_crosses_a_limited_link(tmp_path):
     try:
         with _network.two_hosts(500):

@@ -69,7 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="any of shm, tcp, auto (default: shm,tcp in a local run on CPU, else auto)",
     )
     what("--sizes", type=comma_separated(size), metavar="A,B", help="the sweep's, as in 1KiB,1MiB")
-    what("--large", type=size, help="of shuttle, model, reshard, pages, link (default: 256MiB)")
+    what(
+        "--large",
+        type=size,
+        help="of shuttle, model, reshard, pages, link, encrypted (default: 256MiB)",
+    )
     what(
         "--huge",
         type=size,

@@ -124,6 +124,9 @@ def groups(workload: str, options: Options) -> Iterator[Group]:
     elif workload == "link":
         entries = [Entry(method, method, flat(large)) for method in ("xhost", "link")]
         yield Group(workload, f"link, {format_size(large)}", entries)
+    elif workload == "encrypted":
+        entries = [Entry(name, name, flat(large)) for name in ("encrypted", "ssl", "ssl_cubic")]
+        yield Group(workload, f"encrypted, {format_size(large)}", entries)
     else:
         raise ValueError(f"{workload!r} is not a ping-pong workload")
 

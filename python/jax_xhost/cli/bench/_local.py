@@ -25,7 +25,7 @@ def plan(options: Options, transports: Sequence[str]) -> list[Options]:
 
     So have the two workloads in which the peers need most memory, as they do not give it all back.
     """
-    ping_pong = [name for name in options.workloads if name in PING_PONG]
+    ping_pong = [name for name in options.workloads if name in PING_PONG and name != "encrypted"]
     alone = [name for name in ping_pong if name in ("reshard", "pages")]
     groups = [[name for name in ping_pong if name not in alone], *([name] for name in alone)]
     kinds = [dataclasses.replace(options, workloads=group) for group in groups if group]
@@ -33,6 +33,12 @@ def plan(options: Options, transports: Sequence[str]) -> list[Options]:
         if name in options.workloads:
             kinds.append(dataclasses.replace(options, workloads=[name], methods=["xhost"]))
     jobs = [dataclasses.replace(kind, transport=name) for kind in kinds for name in transports]
+    if "encrypted" in options.workloads:
+        jobs.append(
+            dataclasses.replace(
+                options, workloads=["encrypted"], methods=["xhost"], transport="tcp"
+            )
+        )
     if "pipeline" in options.workloads:
         jobs.append(dataclasses.replace(options, workloads=["pipeline"], transport="tcp"))
     return jobs
@@ -69,8 +75,8 @@ def run(options: Options, platform: str, report: Report) -> int:
         elif "mpi4jax" in options.methods:
             launch["mpirun"] = stack.enter_context(_mpirun(options.transport, report))
         target = function(_worker.work, dataclasses.asdict(options), network)
-        # An interface chosen for a cluster is not the one that a local run should listen on.
-        env = {"JAX_PLATFORMS": platform, "JAX_XHOST_INTERFACE": ""}
+        # The addresses chosen for a cluster are not those of a local run.
+        env = {"JAX_PLATFORMS": platform, "JAX_XHOST_INTERFACE": "", "JAX_XHOST_ADVERTISE": ""}
         return finish(Job(target, env=env, output=output, **launch))
 
 

@@ -2,7 +2,17 @@
 
 import dataclasses
 
-PING_PONG = ("sweep", "shuttle", "small", "model", "reshard", "pages", "leaves", "link")
+PING_PONG = (
+    "sweep",
+    "shuttle",
+    "small",
+    "model",
+    "reshard",
+    "pages",
+    "leaves",
+    "link",
+    "encrypted",
+)
 WORKLOADS = (*PING_PONG, "memory", "convert", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jax_xhost
-from jax_xhost.cli.bench import _carriers, _ceilings, _data, _ours, _peers
+from jax_xhost.cli.bench import _carriers, _ceilings, _data, _encrypted, _ours, _peers
 from jax_xhost.cli.bench._cases import Case, Group
 from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
 from jax_xhost.cli.bench._options import CEILINGS, JAX_METHODS
@@ -30,6 +30,9 @@ METHODS: dict[str, Callable[[Context, Case], Method]] = {
     "memcpy": _ceilings.Memcpy,
     "socket": _ceilings.Socket,
     "socket_cubic": _ceilings.CubicSocket,
+    "encrypted": _encrypted.Encrypted,
+    "ssl": _encrypted.SslSocket,
+    "ssl_cubic": _encrypted.CubicSslSocket,
 }
 
 # A turn of round trips shorter than this starts with an untimed one, which takes up the skew of
@@ -145,6 +148,8 @@ def ratios(workload: str, rows: list[Row]) -> dict[str, float]:
         most, fewest = rows[0], rows[-1]
         growth = (most["p50"] / most["leaves"]) / (fewest["p50"] / fewest["leaves"])
         return {f"cost per leaf at {most['leaves']} / at {fewest['leaves']}": growth}
+    if (ours := p50.pop("encrypted", None)) and p50:
+        return {"rate / that of the faster ssl socket": min(p50.values()) / ours}
     if "xhost" not in p50:
         return {}
     if "link" in p50:
