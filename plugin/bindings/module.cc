@@ -157,9 +157,15 @@ void BindSession(nb::module_& m) {
       .def("next_notice",
            [](Session& self) {
              std::string text;
+             int32_t peer = -1;
              int kind = WithoutGil(
-                 [&] { return api.Session_NextNotice(self.handle, nullptr, Assign, &text); });
-             return nb::make_tuple(kind, nb::bytes(text.data(), text.size()));
+                 [&] { return api.Session_NextNotice(self.handle, &peer, Assign, &text); });
+             return nb::make_tuple(kind, peer, nb::bytes(text.data(), text.size()));
+           })
+      .def("send_note",
+           [](Session& self, int32_t peer, const nb::bytes& note) {
+             JaxXhost_Bytes bytes{note.c_str(), note.size()};
+             Raise(WithoutGil([&] { return api.Session_SendNote(self.handle, peer, bytes); }));
            })
       .def("stats",
            [](Session& self) {

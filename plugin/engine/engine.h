@@ -31,7 +31,7 @@ class Engine final : Connector::Events, TransportEvents {
   bool Bind(Call& call, Call& from);
   void Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after);
   Failure Lend(Call& call, JaxXhost_Staging& staging);
-  void FailUnready(Call& call, Error error);
+  void Abort(Call& call, Error error);
   std::shared_ptr<const std::string> PeerSide(const Call& call);
   // Meets one of the call's `unmet` dependencies, or fails the call. It never blocks.
   void DependencyDone(std::shared_ptr<Call> call, Failure failure);

@@ -150,10 +150,11 @@ Failure Engine::Lend(Call& call, JaxXhost_Staging& staging) {
   return {};
 }
 
-void Engine::FailUnready(Call& call, Error error) {
+void Engine::Abort(Call& call, Error error) {
   Lock lock(mutex_);
-  if (closed_ || (call.bound && !call.late) || call.released) return;
-  if (error.code != JaxXhost_System) error.peer = call.messages.front().peer();
+  if (closed_ || call.released) return;
+  error.cancelled = error.code == JaxXhost_Cancelled;
+  if (error.code != JaxXhost_System && !error.cancelled) error.peer = call.messages.front().peer();
   FailWhole(call, std::move(error));
 }
 

@@ -193,9 +193,8 @@ JaxXhost_Error* EventLend(JaxXhost_Event* event, JaxXhost_Staging* staging) {
 void EventFail(JaxXhost_Event* event, int32_t code, const char* message) {
   ErrorDestroy(With(event, [&] {
     bool known = code > JaxXhost_InvalidArgument && code <= JaxXhost_System;
-    event->engine->FailUnready(*event->call,
-                               {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
-                                Printable(message ? message : "", kMaxReasonBytes)});
+    event->engine->Abort(*event->call, {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
+                                        Printable(message ? message : "", kMaxReasonBytes)});
   }));
 }
 

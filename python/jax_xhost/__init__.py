@@ -4,6 +4,8 @@ from jax_xhost import pjrt
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._link._link import Link
 from jax_xhost._link._listener import Listener, connect, listen
+from jax_xhost._link._publisher import Publisher
+from jax_xhost._link._subscriber import Subscriber
 from jax_xhost._runtime._job import start_transfer, transfer, warm_up
 from jax_xhost._runtime._lifecycle import configure, shutdown, stats, synchronize
 from jax_xhost._runtime._recycle import recycle, reserve
@@ -15,7 +17,9 @@ __all__ = [
     "Listener",
     "MismatchError",
     "PeerError",
+    "Publisher",
     "Slot",
+    "Subscriber",
     "Transfer",
     "TransferError",
     "TransferTimeout",

@@ -205,8 +205,9 @@ def test_nothing_is_traced_or_compiled_twice(pair):
     def _(me):
         converter, values = Converter(), leaves(3, 1024)
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
-        if me.link:
-            dst = me.transfer(src, dst, convert=converter.convert, budget=1) or dst
+        if me.link or me.route.stages:
+            result = me.transfer(src, dst, convert=converter.convert, budget=1)
+            dst = result or dst
         else:
             jax_xhost.warm_up(src, dst, convert=converter.convert, budget=1)
         with compilations() as compiled:

@@ -39,7 +39,7 @@ def test_warm_up_connects_and_compiles_but_changes_nothing(pair):
             transfer = jax_xhost.start_transfer(src, dst)
             me.tell("started")
             result = transfer.result()
-        assert not compiled
+        assert not compiled or me.route.stages  # Whose programs are compiled at first use.
         if me.rank == 1:
             assert_equal(result, new)
             assert pointers(result) == before

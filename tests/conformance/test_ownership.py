@@ -83,7 +83,7 @@ def test_a_source_in_flight_survives_being(pair, fate):
         me.start(src, dst)
         if fate == "deleted":
             src.delete()
-        elif fate == "donated" and me.route.gpu:
+        elif fate == "donated" and me.route.gpu and not me.route.staged:
             with pytest.raises((jax.errors.JaxRuntimeError, ValueError)):
                 increment(src).block_until_ready()
         elif fate == "donated":

@@ -353,7 +353,7 @@ typedef struct JaxXhost_Extension {
   /* Gives a bind_later call its memory, or its refusal. Of `args` it reads the dependencies, specs,
    * cuda, description, pages, ties and refusal. It does nothing to a bound or released call. */
   JaxXhost_Error* (*Event_Bind)(JaxXhost_Event* event, const JaxXhost_Transfer_Args* args);
-  /* Fails a call that is yet to be bound, or has supplied or staged ends, with a JaxXhost_Code. */
+  /* Fails a call that is not released yet, however far it has come, with a JaxXhost_Code. */
   void (*Event_Fail)(JaxXhost_Event* event, int32_t code, const char* message);
   /* Once Met, and until it is bound: the longest `side` that the peers passed. */
   void (*Event_PeerSide)(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context);

@@ -15,7 +15,7 @@ ENDED, RECEIVED, ENQUEUED, RELEASED, MET, AWAITED, AGREED, DRAINED = range(8)
 UNLESS_MET = 0x100
 
 # JaxXhost_NoticeKind
-CLOSED, REPORTS, DEBUG, WARNING = range(4)
+CLOSED, REPORTS, DEBUG, WARNING, NOTE, PEER_LOST = range(6)
 
 # A device id is its process, shifted by this, plus its index in that process.
 PROCESS_SHIFT = 32

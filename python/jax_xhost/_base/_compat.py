@@ -69,6 +69,11 @@ def wrap_keys(data: Any, dtype: Any) -> Any:
     return jax.random.wrap_key_data(data, dtype=dtype)
 
 
+def key_name(dtype: Any) -> str:
+    """What `jax.random.key_dtype` takes to give this dtype."""
+    return str(dtype._impl.name)
+
+
 def key_shape(dtype: Any) -> tuple[int, ...]:
     """The trailing dimensions, of uint32, that make up one key."""
     return tuple(dtype._impl.key_shape)

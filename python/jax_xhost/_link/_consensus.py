@@ -4,11 +4,11 @@ import itertools
 import json
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 
-from jax_xhost._base._errors import PeerError, TransferError, TransferTimeout
+from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._base._store import JobStore
 
 # How long a step that needs no waiting may take, and how late process 0 may be with its verdict.
@@ -19,9 +19,28 @@ class Interrupted(Exception):
     """The other job went away halfway; another attempt may succeed."""
 
 
+class Cancelled(Exception):
+    """One of the job's processes has cancelled."""
+
+
+class Store(Protocol):
+    def put(self, key: str, value: str) -> None: ...
+    def get(self, key: str, deadline: float) -> str | None: ...
+    def delete(self, key: str) -> None: ...
+
+
 _ERRORS = {
     kind.__name__: kind
-    for kind in (TransferTimeout, PeerError, TransferError, Interrupted, OSError, ValueError)
+    for kind in (
+        TransferTimeout,
+        PeerError,
+        MismatchError,
+        TransferError,
+        Interrupted,
+        Cancelled,
+        OSError,
+        ValueError,
+    )
 }
 _numbers = itertools.count()
 
@@ -29,10 +48,11 @@ _numbers = itertools.count()
 class Consensus:
     """All processes create these, and take the steps of each, in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store | None = None, name: str = "") -> None:
+        """With a store and a name of its own, it may be made on any thread, in any order."""
         self.rank, self.size = jax.process_index(), jax.process_count()
-        self._store = JobStore()
-        self._prefix = f"jax_xhost/link/{next(_numbers)}"
+        self._store = store or JobStore()
+        self._prefix = name or f"jax_xhost/link/{next(_numbers)}"
         self._steps = itertools.count()
         self._spent: list[str] = []
         self.step = self._prefix  # The latest one's name, which no other step of this job has.
@@ -76,7 +96,7 @@ class Consensus:
 def _absent(rank: int) -> TransferTimeout:
     return TransferTimeout(
         f"process {rank} of this job did not make the call in time; every process of a job calls "
-        f"listen, accept and connect, in the same order"
+        f"listen, accept, connect, publish and fetch, in the same order"
     )
 
 

@@ -12,16 +12,19 @@ from jax_xhost._plan._halves import Planned, plan_halves
 from jax_xhost._plan._plan import check_addable
 from jax_xhost._runtime._call import Call, Channels, Described, Options, parse_accumulate
 from jax_xhost._runtime._convert import converted
+from jax_xhost._runtime._session import Session
 from jax_xhost._tree import _description, _host
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._rows import axis_of, parse_axes, parse_rows
-from jax_xhost._tree._tiling import Place
 
 
 class Direction:
-    def __init__(self, sends: bool, here: Place, first_rank: int, peers: range) -> None:
-        self._sends, self._here, self._first_rank, self._peers = sends, here, first_rank, peers
+    def __init__(self, sends: bool, session: Session, first_rank: int, peers: range) -> None:
+        self._sends, self._first_rank, self._peers = sends, first_rank, peers
+        self._here, self._encrypted = session.here, session.encrypted
+        # What is sent in the background is a snapshot already, which outlives the transfer.
+        self._gathers = sends and not session.listener
         self._channels = [(peer, sends) for peer in peers]
         own = range(first_rank, first_rank + jax.process_count())
         self._receivers = frozenset(peers if sends else own)
@@ -48,7 +51,13 @@ class Direction:
             tree, leaves, manifest = _host.load(tree, leaves, 0)
         side = _description.shifted(tree.side, self._first_rank)
         ours = Description(
-            side, rows, axes, accumulate, order, manifest, _backends.takes_nccl(tree.side)
+            side,
+            rows,
+            axes,
+            accumulate,
+            order,
+            manifest,
+            _backends.takes_nccl(self._here, self._encrypted, tree.side),
         )
         call = Call(
             tree if sends else None,
@@ -56,7 +65,7 @@ class Direction:
             self._channels,
             _backends.choose(ours.nccl, tree.side),
             (0, 0),
-            sends and bool(rows.owners) and not stream,
+            self._gathers and bool(rows.owners) and not stream,
             ours,
             None,
             _description.encode(ours, self._here.rank == self._first_rank),

@@ -20,7 +20,7 @@ from jax_xhost._link._addresses import join_address, route_towards
 from jax_xhost._link._consensus import GRACE_SECONDS, Consensus, Interrupted, deadline_after
 from jax_xhost._link._handshake import Wire
 from jax_xhost._link._link import Link
-from jax_xhost._runtime._session import Session
+from jax_xhost._runtime._session import Listener, Session
 from jax_xhost._tree._tiling import Place
 
 _MAX_PROCESSES = 1 << 16
@@ -95,7 +95,11 @@ def _start_connecting(session: Session, peers: range) -> None:
 
 
 def join(
-    consensus: Consensus, listens: bool, get_wire: Callable[[], Wire], deadline: float
+    consensus: Consensus,
+    listens: bool,
+    get_wire: Callable[[], Wire],
+    deadline: float,
+    listener: Listener | None = None,
 ) -> Link:
     """One attempt. Only process 0 calls `get_wire`."""
     with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
@@ -129,7 +133,7 @@ def join(
         names = ours + theirs if listens else theirs + ours
         cards = _Cards()
         session = Session(
-            "link", first + consensus.rank, names, cards, route_towards(host), encrypt
+            "link", first + consensus.rank, names, cards, route_towards(host), encrypt, listener
         )
         on_failure.callback(session.close, False)
         session.identity = consensus.step

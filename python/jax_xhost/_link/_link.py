@@ -25,8 +25,8 @@ class Link:
 
     def __init__(self, session: Session, first_rank: int, peers: range) -> None:
         self._session, self._peers = session, peers
-        self._outward = Direction(True, session.here, first_rank, peers)
-        self._inward = Direction(False, session.here, first_rank, peers)
+        self._outward = Direction(True, session, first_rank, peers)
+        self._inward = Direction(False, session, first_rank, peers)
 
     @property
     def peer(self) -> str:

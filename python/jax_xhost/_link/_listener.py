@@ -17,6 +17,17 @@ from jax_xhost._link._link import Link
 from jax_xhost._runtime import _lifecycle
 
 
+def open_acceptor(address: str, key: bytes) -> Acceptor:
+    host, port = _settings.split_address(address)
+    try:
+        return Acceptor("" if host == "*" else host, port, key)
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on {printable(address)}: {error}; use an address of process 0's host "
+            f"and a free port, or port 0"
+        ) from None
+
+
 class Listener:
     """Takes links from other jobs. Get one from `listen`.
 
@@ -26,7 +37,7 @@ class Listener:
     """
 
     def __init__(self, address: str, secret: str | bytes) -> None:
-        host, port = _settings.split_address(address)
+        _settings.split_address(address)
         key = _handshake.parse_secret(secret)
         _lifecycle.refuse_if_forked()
         self._consensus = Consensus()
@@ -34,13 +45,7 @@ class Listener:
         self._closed = False
 
         def bind(_: list[Any]) -> str:
-            try:
-                self._acceptor = Acceptor("" if host == "*" else host, port, key)
-            except OSError as error:
-                raise OSError(
-                    f"cannot listen on {printable(address)}: {error}; use an address of process "
-                    f"0's host and a free port, or port 0"
-                ) from None
+            self._acceptor = open_acceptor(address, key)
             return join_address(*self._acceptor.address)
 
         self.address: str = self._consensus.decide(

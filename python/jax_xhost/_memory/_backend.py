@@ -98,3 +98,8 @@ class Backend(NamedTuple):
     # Whether the core can address its memory, and an array that is still being sent can be claimed,
     # by a copy. Other memory goes by NCCL if the plan says so, and is staged if not.
     host: bool
+    # Sources below this share of the budget are copied at the call, where no loan can keep them.
+    copied_share: float = 0
+
+    def copies(self, held: Held, budget: float) -> bool:
+        return bool(self.copied_share) and held.tree.side.local_bytes <= self.copied_share * budget

@@ -7,6 +7,7 @@ from jax_xhost._base import _compat, _settings
 from jax_xhost._memory import _aliasing, _cpu, _cuda, _staged
 from jax_xhost._memory._backend import Backend, Held
 from jax_xhost._tree._leaf import Side
+from jax_xhost._tree._tiling import Place
 from jax_xhost._tree._trees import Tree
 
 
@@ -14,9 +15,10 @@ def _is_direct(platform: str, wanted: str) -> bool:
     return platform == wanted and _settings.current().staging == "auto"
 
 
-def takes_nccl(*sides: Side) -> bool:
-    """Whether these sides would. It carries a call if both of its sides do."""
-    return all(_is_direct(side.platform, "cuda") for side in sides)
+def takes_nccl(here: Place, encrypted: bool, *sides: Side) -> bool:
+    """Whether these sides would. It carries a call if both of its sides do, and never encrypts."""
+    on_gpus = all(_is_direct(side.platform, "cuda") for side in sides)
+    return on_gpus and not (encrypted and len(set(here.hosts)) > 1)
 
 
 def choose(nccl: bool, *sides: Side) -> Backend:

@@ -60,7 +60,7 @@ def _cut(box: Box, bits: int, size: int) -> Iterator[Box]:
 
 def cut(planned: Planned, src: Side | None, budget: float) -> Chunks:
     plan, pages, dst, _ = planned
-    size = int(max(_SMALLEST, min(budget / (AHEAD + 1) / (len(plan.channels) + 2), _LARGEST)))
+    size = int(max(_SMALLEST, min(budget / 2 / (AHEAD + 1) / (len(plan.channels) + 2), _LARGEST)))
     chunks = Chunks({}, set(), size, plan.program)
     entries = []
     for i in plan.order:

@@ -84,7 +84,7 @@ class DeviceSources(Sources):
                 self._keep(shards)
             for place, shard in enumerate(shards):
                 if leaf.empty or borrowed:
-                    # A second handle, which `delete()` on the user's array leaves alone.
+                    # A second handle, since `delete()` on the user's array destroys the first.
                     found[i, place] = shard.addressable_data(0), None
                     continue
                 with _compat.plain_context(leaf.bits >= 64):

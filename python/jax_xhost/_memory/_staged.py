@@ -43,7 +43,10 @@ def _shifts(bits: int) -> Bytes:
 def read(sources: DeviceSources, index: int, leaf: Leaf, chunk: Chunk) -> Bytes:
     """Waits for the source. The chunk is at the start of the result."""
     if sources.shard(index, chunk.places[0])[0].is_deleted():
-        raise ValueError("a source was donated while it was being staged; call wait() before that")
+        raise ValueError(
+            "a source that takes over half of the budget was deleted or donated while it was "
+            "being staged; call wait() before that, or raise the budget"
+        )
     with jax.transfer_guard("allow"):
         values = np.asarray(sources.pack(index, chunk.places[0], chunk.box)).view(np.uint8)
     if leaf.bits >= 8:
@@ -130,4 +133,5 @@ BACKEND = Backend(
     claim=lambda core, held: Destinations(held),
     warm_up=lambda core, tree, leaves: None,
     host=False,
+    copied_share=0.5,
 )

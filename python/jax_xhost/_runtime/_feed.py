@@ -46,10 +46,10 @@ class Feed:
             jax.block_until_ready(arrays)
         held = _backends.find_memory(plain_part(self._tree, members), arrays, None, [])[0]
         if held:
+            backend = self._call.backend
             loans.add(arrays, ())
-            self._waiting.append(
-                (members, self._call.backend.borrow(self._session, held, False, loans))
-            )
+            copies = members is self._stream.ready and backend.copies(held, self._stream.budget)
+            self._waiting.append((members, backend.borrow(self._session, held, copies, loans)))
 
     def detach(self, description: Description) -> None:
         for members, sources in self._waiting:

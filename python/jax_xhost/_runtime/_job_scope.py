@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jax_xhost._base import _settings
 from jax_xhost._memory import _aliasing, _backends, _fence
 from jax_xhost._plan import _agreement
 from jax_xhost._plan._halves import Planned, plan_halves
@@ -55,7 +56,13 @@ def describe_sides(
         src,
         sources,
         Description(
-            src.side, rows, axes, False, order, manifest, _backends.takes_nccl(src.side, dst.side)
+            src.side,
+            rows,
+            axes,
+            False,
+            order,
+            manifest,
+            _backends.takes_nccl(place_in_job(), _settings.current().encrypt, src.side, dst.side),
         ),
         dst,
         leaves,

@@ -16,6 +16,7 @@ from jax_xhost._runtime import _stage
 from jax_xhost._runtime._session import (
     COUNTERS,
     Session,
+    background,
     closed_counters,
     closed_with_errors,
     sessions,
@@ -27,6 +28,7 @@ running: Session | None = None  # The job's, once it has started.
 _epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
 _forked = False
 closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
+waits: list[Callable[[], None]] = []  # Of whatever else synchronize() is to wait for.
 
 
 def refuse_if_forked() -> None:
@@ -63,11 +65,13 @@ def synchronize() -> None:
         session.wait_for_all()
     for session in (*closed_with_errors, *those_open):
         session.raise_unreported()
+    for wait in list(waits):
+        wait()
 
 
 def _release(flush: bool) -> None:
     with contextlib.ExitStack() as stack:  # Each is closed, even if another is interrupted.
-        for session in list(sessions):
+        for session in (*sessions, *background):
             stack.callback(session.close, flush)
         for close in list(closers):
             stack.callback(close)
@@ -146,7 +150,7 @@ def stats() -> dict[str, Any]:
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
     total |= {"staged": _stage.counted["staged"], "listen_address": None}
-    for session in list(sessions):
+    for session in (*sessions, *background):
         own = session.stats()
         for name in COUNTERS:
             total[name] += own[name]
@@ -175,12 +179,15 @@ def _in_forked_child() -> None:
     """The core has closed the child's descriptors, and will neither use nor free its sessions."""
     global running, _forked, _lock, _inherited
     _forked = _forked or bool(sessions or closers)
-    _inherited = list(sessions)  # Freeing their arrays here could wait for threads that are gone.
+    # Freeing their arrays here could wait for threads that are gone.
+    _inherited = [*sessions, *background]
     running, _lock = None, threading.RLock()
     for session in sessions:
         session.ending = threading.RLock()
     sessions.clear()
+    background.clear()
     closers.clear()
+    waits.clear()
 
 
 _inherited: list[Session] = []

@@ -7,8 +7,8 @@ import itertools
 import json
 import logging
 import threading
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _settings
@@ -24,6 +24,9 @@ COUNTERS = ("transfers", "bytes_sent", "bytes_received")
 _MAX_CAUSES = 1024
 
 numbers = itertools.count(1)  # Of the calls of all sessions.
+
+# Gets each note of a peer, and None once that is lost, on the session's thread.
+Listener: TypeAlias = Callable[[int, bytes | None], None]
 
 
 class Pending(Protocol):
@@ -47,14 +50,18 @@ class Session:
         store: Any,
         route_to: str | None,
         encrypt: bool = False,
+        listener: Listener | None = None,
     ) -> None:
+        """With a `listener` it works in the background: no call of the user's waits for its
+        transfers, or raises their errors."""
         settings = _settings.current()
         self.encrypted = encrypt or settings.encrypt  # On a link, the same in all of its processes.
         settings = dataclasses.replace(settings, encrypt=self.encrypted)
         self.native = _native.Session(
             name, rank, peer_names, store, _placement.cuda_ordinals(), settings, route_to
         )
-        self.here = Place(rank, ())
+        self.here, self.listener = Place(rank, ()), listener
+        self._list = background if listener else sessions
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
         self.identity = name  # The same in all of this job's processes, and in no other session.
         self.pending: dict[int, Any] = {}
@@ -68,15 +75,17 @@ class Session:
         self._finishing = threading.Lock()  # Taken for good by the first thread to close it.
         self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
         self._thread.start()
-        sessions.append(self)
+        self._list.append(self)
 
     def _serve(self) -> None:
         """Binds calls, releases sources and logs errors while the program is busy elsewhere."""
         while (notice := self.native.next_notice())[0] != _abi.CLOSED:
-            kind, text = notice
+            kind, peer, text = notice
             try:
                 if kind == _abi.REPORTS:
                     self.reap()
+                elif self.listener and kind in (_abi.NOTE, _abi.PEER_LOST):
+                    self.listener(peer, text if kind == _abi.NOTE else None)
                 else:
                     level = logging.WARNING if kind == _abi.WARNING else logging.DEBUG
                     logger.log(level, "%s", printable(text.decode(errors="replace")))
@@ -108,7 +117,7 @@ class Session:
     def record(self, turn: Pending, failure: Failure) -> bool:
         """Keeps a failure for `synchronize` to raise. False if its cause is known already."""
         code, _, _, cause, cancelled = failure
-        if cause in self._unreported or turn._id < self._reported.get(cause, 0):
+        if self.listener or cause in self._unreported or turn._id < self._reported.get(cause, 0):
             return False
         if code == _abi.CANCELLED:  # By this process, which needs no telling.
             return cancelled
@@ -167,10 +176,11 @@ class Session:
         if self._unreported:  # First, so that `synchronize` always finds it in one of the two.
             closed_with_errors.append(self)
         with contextlib.suppress(ValueError):
-            sessions.remove(self)
+            self._list.remove(self)
 
 
-sessions: list[Session] = []  # Those that are open.
+sessions: list[Session] = []  # Those that are open,
+background: list[Session] = []  # apart from these.
 closed_with_errors: collections.deque[Session] = collections.deque(maxlen=16)
 closed_counters: collections.Counter[str] = collections.Counter()
 

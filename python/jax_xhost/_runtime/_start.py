@@ -84,7 +84,8 @@ def start(
             if stream:
                 sources = feed = Feed(transfer, call, stream, src_leaves)
             elif src:
-                sources = call.backend.borrow(session, src, call.gathers, transfer._loans)
+                gathers = call.gathers or call.backend.copies(src, budget)
+                sources = call.backend.borrow(session, src, gathers, transfer._loans)
                 if call.planned:
                     sources.expose(call.planned.plan, call.planned.pages)
             admit(call, dst.addresses if dst else [])

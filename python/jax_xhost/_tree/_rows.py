@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -62,6 +62,13 @@ def _cover(tree: Tree, keys: tuple[Any, ...], name: str) -> tuple[int | None, ..
             f"components from the start of a path, such as {tree.side.paths[:1]}"
         )
     return tuple(found)
+
+
+def keys_for(given: Mapping[Any, Any], tree: Tree, name: str, members: Iterable[int]) -> list[Any]:
+    """Those of a dict by path prefix that these leaves go by."""
+    keys = tuple(given)
+    cover = _cover(tree, keys, name)
+    return list({keys[key]: None for i in members if (key := cover[i]) is not None})
 
 
 def parse_axes(axis: Any, tree: Tree) -> Axes:

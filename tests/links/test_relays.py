@@ -1,0 +1,82 @@
+"""Subscribers that pass a version on."""
+
+import pytest
+
+import jax_xhost
+from harness import MIB, eventually, over
+from harness.member import SECRET
+from harness.publishing import blank, meet, publish, whole
+from jax_xhost._link import _attempts, _wanted
+
+SHAPES = {f"layer{n}": (8, MIB // 4) for n in range(8)}
+BYTES = 64 * MIB
+pytestmark = over("link-tcp")
+
+
+def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(trio):
+    def body(me):
+        with pytest.MonkeyPatch.context() as patch, meet(me, relay=True) as end:
+            patch.setattr(_wanted, "MIN_PART_BYTES", MIB)
+            address = me.gather(getattr(end, "address", None))[0]
+            if me.job == 0:
+                me.hear("asked")
+                publish(me, end, 1, SHAPES)
+                me.hear("fetched")
+                sent = jax_xhost.stats()["bytes_sent"]
+                me.tell(f"counted {me.rank}")
+                return sent
+            more = [jax_xhost.Subscriber(address, secret=SECRET, relay=True) for _ in range(5)]
+            specs = [("x",), (None, "x"), ()] * 2
+            fetches = [
+                s.fetch(blank(me, SHAPES, p)) for s, p in zip([end, *more], specs, strict=True)
+            ]
+            me.tell("asked")
+            for fetch in fetches:
+                whole(fetch, SHAPES)
+            me.tell("fetched")
+            me.hear("counted 0"), me.hear("counted 1")
+            return 0
+
+    assert BYTES <= sum(trio.run(body)) <= 2 * BYTES
+
+
+@pytest.mark.parametrize("fate", ["killed", "stopped", "moves on"])
+def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route, spawn, fate):
+    def body(me):
+        jax_xhost.configure(transport="tcp", timeout=60)
+        _wanted.MIN_PART_BYTES, _attempts.STALL_SECONDS = MIB, 2 if fate == "stopped" else 30
+        with meet(me, relay=True) as end:
+            if me.job == 0:
+                # The last leaf comes late, so that the relay stays midway.
+                shelf, last = end._server.shelf, {}
+                put = shelf.put
+                shelf.put = lambda key, leaves, whole: (
+                    last.update(key=key, leaves={"layer7": leaves.pop("layer7")}),
+                    put(key, leaves, False),
+                )
+                publish(me, end, 1, SHAPES)
+                me.hear("lost")
+                put(last["key"], last["leaves"], True)
+                me.hear("fetched")
+                return end._release()
+            if me.job == 2:
+                fetch = end.fetch(blank(me, SHAPES))
+                eventually(lambda: fetch.progress()[0])
+                me.tell("lends")
+                me.hear("midway")
+                if fate == "moves on":
+                    end.fetch(blank(me, SHAPES), at_least=2)
+                    me.tell("moved on")
+                return me.hear("fetched")
+            me.hear("lends")
+            fetch = end.fetch(blank(me, SHAPES))
+            eventually(lambda: fetch.progress()[0] == BYTES * 7 // 8)
+            assert len(jax_xhost.stats()["transports"]) == 2 and fetch._attempts._count == 1
+            me.tell("midway")
+            {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("moved on"))(2)
+            me.tell("lost")
+            whole(fetch, SHAPES)
+            assert fetch._attempts._count == 2
+            me.tell("fetched")
+
+    spawn(route, jobs=[1, 1, 1]).call(body)

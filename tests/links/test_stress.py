@@ -1,0 +1,133 @@
+"""A trainer that publishes as fast as it can, against samplers that suffer every kind of mishap.
+
+Each job is started, stopped and killed from here, as a scheduler would. JAX_XHOST_TEST_FETCHES sets
+the number of fetches, and JAX_XHOST_TEST_SEED the mishaps.
+"""
+
+import itertools
+import os
+import random
+import signal
+import time
+
+import jax
+import numpy as np
+
+import jax_xhost
+from harness import in_background, over
+from harness.group import free_address
+from harness.member import SECRET
+from harness.publishing import spread
+from jax_xhost._link import _wanted
+
+FETCHES = int(os.environ.get("JAX_XHOST_TEST_FETCHES", 150))
+SEED = int(os.environ.get("JAX_XHOST_TEST_SEED", 0))
+SHAPES = {"a": (64, 2048), "b": (4, 8), "c": (32, 4096), "d": (16, 1024)}
+RUN = 10_000_000  # Each element is its version, plus this times the number of the trainer's run.
+
+
+def train(me, address, run):
+    params = me.array({k: np.full(s, run * RUN, np.int32) for k, s in SHAPES.items()}, spread(me))
+    step = jax.jit(lambda p: jax.tree.map(lambda x: x + 1, p), donate_argnums=0)
+    with jax_xhost.Publisher(address, secret=SECRET) as publisher:
+        for version in itertools.count(1):  # So a restarted trainer repeats the numbers.
+            params = jax.block_until_ready(step(params))
+            publisher.publish(params | {"run": run}, version=version)
+
+
+def sample(me, address, seed, log):
+    """Appends a line for each fetch to a file of its own."""
+    _wanted.MIN_PART_BYTES = 1 << 18
+    together, own = random.Random(seed), random.Random(f"{seed} {me.rank}")
+    zeros = {k: np.zeros(s, np.int32) for k, s in SHAPES.items()}
+    weights = me.array(zeros, spread(me, together.choice([("x",), (None, "x"), ()]))) | {"run": 0}
+    subscriber = jax_xhost.Subscriber(address, secret=SECRET, relay=together.random() < 0.7)
+    while True:
+        time.sleep(own.choice([0, 0, 0, 0.02]))
+        fetch, outcome = subscriber.fetch(weights, timeout=100), "cancelled"
+        if own.random() < 0.05:
+            time.sleep(own.random() / 100)
+            fetch.cancel()
+        try:
+            weights = fetch.result()
+        except jax_xhost.TransferError as error:
+            if not error.cancelled:
+                raise
+            weights = error.dsts
+        else:
+            shards = [s.data for k in SHAPES for s in weights[k].addressable_shards]
+            found = {int(value) for shard in shards for value in np.unique(np.array(shard))}
+            assert found == {weights["run"] * RUN + fetch.version}, (found, fetch.version)
+            outcome = str(*found)
+        with open(f"{log}.{me.rank}", "a") as file:
+            print(outcome, file=file)
+
+
+@over("link")
+def test_every_fetch_is_one_whole_version_and_every_live_sampler_keeps_finishing(
+    route, spawn, tmp_path
+):
+    address, dice, names, jobs = free_address(), random.Random(SEED), itertools.count(), {}
+
+    def start(role, body, *args):
+        group = spawn(route, jobs=[2])
+        jobs[role] = group, in_background(group.call, body, address, *args, deadline=1e5), args[-1]
+
+    def start_sampler(role):
+        name = next(names)
+        start(role, sample, 1000 * SEED + name, tmp_path / str(name))
+
+    def send(role, number, ranks=(0, 1)):
+        for rank in ranks:
+            jobs[role][0]._processes[rank].popen.send_signal(number)
+
+    def lines(log, rank=0):
+        path = log.with_suffix(f".{rank}")
+        return path.read_text().split("\n")[:-1] if path.exists() else []
+
+    def finished(log):
+        return sum(line != "cancelled" for line in lines(log))
+
+    def await_progress():
+        logs = [jobs[role][2] for role in samplers]
+        goals, deadline = [finished(log) + 5 for log in logs], time.monotonic() + 90
+        while any(finished(log) < goal for log, goal in zip(logs, goals, strict=True)):
+            for _, outcome, _ in jobs.values():
+                assert not outcome.done(), outcome.result()
+            assert time.monotonic() < deadline, "a sampler has stopped finishing"
+            time.sleep(0.05)
+
+    samplers, runs = ["first", "second"], itertools.count(2)
+    start("trainer", train, 1)
+    for role in samplers:
+        start_sampler(role)
+    mishaps = ["stop", "kill", "restart"]
+    while sum(finished(log) for log in tmp_path.glob("*.0")) < FETCHES or mishaps:
+        await_progress()
+        role = dice.choice(samplers)
+        match (
+            mishaps.pop()
+            if mishaps
+            else dice.choices(["stop", "kill", "restart", None], [20, 2, 1, 60])[0]
+        ):
+            case "stop":
+                ranks = dice.choice([(0,), (1,), (0, 1)])
+                send(role, signal.SIGSTOP, ranks)
+                time.sleep(dice.choices([0.05, 0.5, 4], [10, 3, 1])[0])
+                send(role, signal.SIGCONT, ranks)
+            case "kill":
+                send(role, signal.SIGKILL)
+                start_sampler(role)
+            case "restart":
+                send("trainer", signal.SIGKILL)
+                start("trainer", train, next(runs))
+    await_progress()
+    for role in jobs:
+        send(role, signal.SIGKILL)
+
+    logs = list(tmp_path.glob("*.0"))
+    for log in logs:
+        assert all(a == b for a, b in zip(lines(log, 0), lines(log, 1), strict=False))
+    seen = [int(line) // RUN for log in logs for line in lines(log) if line != "cancelled"]
+    assert len(set(seen)) > 1
+    print(f"{len(seen)} fetches by {len(logs)} samplers from {len(set(seen))} runs of the trainer")
