@@ -81,6 +81,18 @@ def test_converting_is_compared_with_converting_first(tmp_path):
     assert first > 0 and compilations == 0
 
 
+def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
+    _, [*staged, published] = bench(tmp_path, "--transports=tcp", "--workloads=staged,publish")
+    assert len(staged) == 4
+    for result in staged:
+        direct, row = result["rows"]
+        assert row["wrong"] == row["reallocated"] == 0
+        assert [*result["ratios"].values()] == [pytest.approx(direct["p50"] / row["p50"])]
+    rows = measured(published)
+    assert rows["fetch"]["wrong"] == 0
+    assert published["ratios"]["fetch / link rate"] == rows["link"]["p50"] / rows["fetch"]["p50"]
+
+
 def test_encryption_is_compared_with_the_ssl_module(tmp_path):
     _, [result] = bench(tmp_path, "--workloads=encrypted")
     rows = measured(result)

@@ -86,11 +86,12 @@ def test_pipeline():
 def test_rl_sync(tiny_gpt2):
     done = python(EXAMPLES / "rl_sync.py", tiny_gpt2)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "step 2: sampler 1 is gone (PeerError)" in done.stdout
-    syncs = re.findall(r"step (\d): sampler (\d) has the trainer's logits; (.*)", done.stdout)
-    assert len({best for _, _, best in syncs}) == 5
-    for number, steps in ("0", "12345"), ("1", "145"):
-        assert "".join(step for step, sampler, _ in syncs if sampler == number) == steps
+    assert "a sampler was killed" in done.stdout
+    syncs = re.findall(r"(\w+) sampler: version (\d+) has the trainer's logits", done.stdout)
+    versions = {name: [int(v) for n, v in syncs if n == name] for name, _ in syncs}
+    counts = {name: len(set(found)) for name, found in versions.items()}
+    assert counts == {"fast": 3, "slow": 3, "killed": 1, "restarted": 3}
+    assert versions["restarted"][0] > versions["killed"][0]
 
 
 def test_gradients():

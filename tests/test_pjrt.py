@@ -4,10 +4,15 @@ import json
 import re
 import sys
 
+import jax
+import jax.extend.backend
+import ml_dtypes
+import numpy as np
 import pytest
 
 import jax_xhost
 from abi import CPU_PLUGIN, CUDA_PLUGIN, PJRT_HEADERS, ROOT, cc, cxx, real, run
+from harness import assert_equal, pattern
 
 pytestmark = pytest.mark.abi
 
@@ -41,6 +46,29 @@ def cases(tmp_path_factory):
 @pytest.mark.parametrize("case", re.findall(r"^  CASE\((\w+)\);", CASES.read_text(), re.MULTILINE))
 def test_two_processes_through_the_c_table(cases, case):
     over_cpu_plugin(cases, jax_xhost.pjrt.plugin_path(), case)
+
+
+def test_arrays_of_another_plugin_go_to_and_from_a_stock_cpu_job_with_no_setting(spawn):
+    path = real(CPU_PLUGIN)
+
+    def body(me):
+        values = {"w": pattern((300, 4001), ml_dtypes.bfloat16), "n": pattern(5)}
+        device = jax.devices()[0]
+        if me.rank == 0:
+            # The plugin calls itself "cpu", whatever name it is loaded under.
+            assert device.client is jax.extend.backend.get_backend("other")
+        me.open_link()
+        mine = jax.device_put(jax.tree.map(np.zeros_like, values), device)
+        if me.rank == 1:
+            me.link.send(me.array(values, 1)).wait()
+        else:
+            me.link.send(me.link.receive(mine).result()).wait()
+        if me.rank == 1:
+            assert_equal(me.link.receive(mine).result(), values)
+        return jax_xhost.stats()["staged"]
+
+    other = {"JAX_PLATFORMS": "other", "PJRT_NAMES_AND_LIBRARY_PATHS": f"other:{path}"}
+    assert spawn("link", env=[other, None]).call(body) == [2 * (300 * 4001 * 2 + 20), 0]
 
 
 def test_jax_runs_a_jit_through_the_wrapper():

@@ -7,7 +7,7 @@ import jax_xhost
 from harness.arrays import assert_equal
 from harness.member import SECRET
 
-SHAPES = {"a": (8, 64), "b": (4, 6)}
+SHAPES = {"a": (8, 64), "b": (4, 8)}
 
 
 def version_of(number, shapes=SHAPES):

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import config, core, distributed, mesh, pjit
+from jax._src import config, core, distributed, mesh, pjit, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import partial_eval
 from jax.sharding import Sharding
@@ -134,6 +134,8 @@ def borrow_on_host(shards: Iterable[Any]) -> list[object]:
 def platform_of(device: Any) -> str:
     if device.platform == "gpu":
         return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+    if device.platform == "cpu" and device.client is not xla_bridge.backends().get("cpu"):
+        return "a plugin's cpu"  # Only of jaxlib's own do we know how it keeps its memory.
     return str(device.platform)
 
 

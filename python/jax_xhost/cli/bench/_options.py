@@ -13,7 +13,7 @@ PING_PONG = (
     "link",
     "encrypted",
 )
-WORKLOADS = (*PING_PONG, "memory", "convert", "crowd", "pipeline")
+WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "publish", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")

@@ -14,7 +14,7 @@ from jax_xhost.cli.bench._cases import Case, flat
 from jax_xhost.cli.bench._data import Leaves
 from jax_xhost.cli.bench._method import Context, Method, Unavailable, address_of, play
 
-_SECRET_VARIABLE = "JAX_XHOST_BENCH_SECRET"
+SECRET_VARIABLE = "JAX_XHOST_BENCH_SECRET"
 
 
 def transport_used(requested: str) -> str:
@@ -96,7 +96,7 @@ class Link(Method):
             stack.enter_context(listener)
             if context.serves:
                 target = function(echo, listener.address, case.nbytes, context.options.transport)
-                stack.enter_context(Job(target, 1, env={_SECRET_VARIABLE: secret}))
+                stack.enter_context(Job(target, 1, env={SECRET_VARIABLE: secret}))
             self._link = stack.enter_context(listener.accept(timeout=120))
             self._cleanup = stack.pop_all()
         if context.serves:
@@ -137,7 +137,7 @@ def echo(address: str, nbytes: int, transport: str) -> None:
     differ = jax.jit(lambda a, b: a[0] != b[0])
     with (
         contextlib.suppress(jax_xhost.PeerError),
-        jax_xhost.connect(address, secret=os.environ[_SECRET_VARIABLE]) as link,
+        jax_xhost.connect(address, secret=os.environ[SECRET_VARIABLE]) as link,
     ):
         while True:
             dst = link.receive(dst).result()

@@ -11,7 +11,17 @@ from jax_xhost._base import _compat
 from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli import _machine
 from jax_xhost.cli._ranks import Ranks
-from jax_xhost.cli.bench import _carriers, _cases, _convert, _crowd, _memory, _pingpong, _pipeline
+from jax_xhost.cli.bench import (
+    _carriers,
+    _cases,
+    _convert,
+    _crowd,
+    _memory,
+    _pingpong,
+    _pipeline,
+    _publish,
+    _staged,
+)
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._options import PING_PONG, Options
 from jax_xhost.cli.bench._results import Result
@@ -24,9 +34,7 @@ def count_results(options: Options) -> int:
     return sum(
         len(list(_cases.groups(workload, options)))
         if workload in PING_PONG
-        else len(_crowd.SIZES)
-        if workload == "crowd"
-        else 1
+        else {"crowd": len(_crowd.SIZES), "staged": len(_staged.CASES)}.get(workload, 1)
         for workload in options.workloads
     )
 
@@ -58,6 +66,10 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
             yield _memory.measure(context)
         elif workload == "convert":
             yield _convert.measure(context)
+        elif workload == "staged":
+            yield from _staged.measure(context)
+        elif workload == "publish":
+            yield _publish.measure(context)
         elif workload == "crowd":
             for nbytes in _crowd.SIZES:
                 yield _crowd.measure(context, nbytes)
