@@ -71,12 +71,14 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
             me.hear("lends")
             fetch = end.fetch(blank(me, SHAPES))
             eventually(lambda: fetch.progress()[0] == BYTES * 7 // 8)
-            assert len(jax_xhost.stats()["transports"]) == 2 and fetch._attempts._count == 1
+            assert fetch._attempts.transfers[0]._session is not end._home.line.link._session
             me.tell("midway")
             {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("moved on"))(2)
             me.tell("lost")
             whole(fetch, SHAPES)
             assert fetch._attempts._count == 2
+            if fate == "stopped":
+                me.resume(2)
             me.tell("fetched")
 
     spawn(route, jobs=[1, 1, 1]).call(body)

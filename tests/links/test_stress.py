@@ -88,13 +88,23 @@ def test_every_fetch_is_one_whole_version_and_every_live_sampler_keeps_finishing
     def finished(log):
         return sum(line != "cancelled" for line in lines(log))
 
+    def stacks():
+        for role in jobs:
+            send(role, signal.SIGUSR1)
+        time.sleep(1)
+        return "".join(
+            f"\n{role}:\n{process.new_output()[-9000:]}"
+            for role, (group, _, _) in jobs.items()
+            for process in group._processes
+        )
+
     def await_progress():
         logs = [jobs[role][2] for role in samplers]
-        goals, deadline = [finished(log) + 5 for log in logs], time.monotonic() + 90
+        goals, deadline = [finished(log) + 5 for log in logs], time.monotonic() + 60
         while any(finished(log) < goal for log, goal in zip(logs, goals, strict=True)):
             for _, outcome, _ in jobs.values():
                 assert not outcome.done(), outcome.result()
-            assert time.monotonic() < deadline, "a sampler has stopped finishing"
+            assert time.monotonic() < deadline, f"a sampler has stopped finishing: {stacks()}"
             time.sleep(0.05)
 
     samplers, runs = ["first", "second"], itertools.count(2)

@@ -14,14 +14,16 @@ import numpy as np
 
 from jax_xhost._base import _abi, _settings
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
+from jax_xhost._base._settings import logger
 from jax_xhost._link import _line
 from jax_xhost._link._consensus import GRACE_SECONDS, Cancelled, Interrupted, deadline_after
 from jax_xhost._link._line import STALL_SECONDS, Line
-from jax_xhost._link._shelf import Key
+from jax_xhost._link._shelf import Key, give_up
 from jax_xhost._link._subscription import Subscription
 from jax_xhost._link._wanted import Wanted
 from jax_xhost._runtime._transfer import Transfer
 
+_BY_ONE_OF_US = "a process of this job cancelled the fetch"
 _BEAT = 0.2  # Seconds between looks at progress, and at whether any process has cancelled.
 # How an attempt ended in one process, from the worst to the best.
 _CANCELLED, _FAILED, _MISMATCH, _TIMEOUT, _BROKEN, _OVERWRITTEN, _WHOLE = range(7)
@@ -171,15 +173,16 @@ class Attempts:
         """How it ended here, why, and how many bytes came. Nothing is written after it returns."""
         wanted, tag = self._wanted, f"fetch {self._number}.{self._count}"
         shelf, errors = self._home.relay and self._home.relay.shelf, list[Exception]()
+        if self._home.crew.leads:  # Even if it has cancelled: the others hear that from the source.
+            line.tell("read", tag, key, wanted.parts, self._budget, patience, everyone=True)
         with self._changed:
             if self._cancelled:
-                return _CANCELLED, "a process of this job cancelled the fetch", 0
+                give_up(line.link, tag, False, _abi.CANCELLED, _BY_ONE_OF_US)
+                return _CANCELLED, _BY_ONE_OF_US, 0
             self._receiving, self.transfers = True, []
             if shelf and self.lends:
                 shelf.open(own)
         try:
-            if self._home.crew.leads:
-                line.tell("read", tag, key, wanted.parts, self._budget, patience, everyone=True)
             for part in range(len(wanted.parts)):
                 try:
                     transfer = line.link.receive(
@@ -202,10 +205,11 @@ class Attempts:
                 self._touched |= bool(moved or unsure or not errors)
                 self._receiving = False
                 self._changed.notify_all()
-        return (_kind(errors[0], line), str(errors[0]), moved) if errors else (_WHOLE, "", moved)
+        outcomes = ((_kind(error, line), str(error), moved) for error in errors)
+        return min(outcomes, key=lambda outcome: outcome[0], default=(_WHOLE, "", moved))
 
     def _follow(self, own: Key, errors: list[Exception]) -> None:
-        home, reported, at = self._home, 0, time.monotonic()
+        home, reported, failed, at = self._home, 0, 0, time.monotonic()
         for part, transfer in enumerate(self.transfers):
             ended = False
             while not ended:
@@ -221,7 +225,8 @@ class Attempts:
                 leaves = transfer.result()
             except Exception as error:
                 self._wanted.put_back(part, getattr(error, "dsts", None))
-                errors.append(error)
+                errors.insert(failed, error)  # Ahead of that of a part which never started.
+                failed += 1
                 continue
             self._wanted.put_back(part, leaves)
             if home.relay and not errors:
@@ -241,6 +246,7 @@ class Attempts:
             raise {_FAILED: TransferError, _MISMATCH: MismatchError, _TIMEOUT: TransferTimeout}[
                 kind
             ](why)
+        logger.debug("a fetch from %s starts again: %s", self._home.address, why)
         if line and kind == _BROKEN:
             line.close()
         if moved > (0 if kind == _OVERWRITTEN else self._best):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 from typing import Any, TypeAlias
 
@@ -35,6 +36,14 @@ class _Version:
     whole: bool = False
     sends: list[Transfer] = dataclasses.field(default_factory=list)
     starting: threading.Lock = dataclasses.field(default_factory=threading.Lock)  # Guards `sends`.
+
+
+def give_up(link: Link, tag: str, sends: bool, code: int, why: str) -> None:
+    """Fails the tag's channels, so that no process of either job goes on waiting for this one."""
+    with contextlib.suppress(ValueError):  # The link has closed.
+        event = Turn(link._session, tag.encode(), None, False)._event
+        event.take_turn(math.inf, (0, 0), [(peer, sends) for peer in link._peers], False, b"", 0)
+        event.fail(code, why)
 
 
 class Shelf:
@@ -98,10 +107,7 @@ class Shelf:
             code, why = _abi.MISMATCH, printable(str(error))
         except RuntimeError as error:
             code, why = _abi.SYSTEM, printable(str(error))
-        with contextlib.suppress(ValueError):  # The link has closed.
-            event = Turn(link._session, tag.encode(), None, False)._event
-            event.take_turn(timeout, (0, 0), [(p, True) for p in link._peers], False, b"", 0)
-            event.fail(code, why)
+        give_up(link, tag, True, code, why)
 
     def _send(
         self, link: Link, tag: str, key: Key, part: Part, budget: float, timeout: float
