@@ -163,6 +163,11 @@ void Engine::CheckDeadlines(Time now) {
                                : obstacle,
               ". ");
       if (!ledger_.Awaits(message->peer(), *message)) connector_->Forget(message->peer());
+    } else if (message->terms.cuda && message->state == Message::kMoving &&
+               message->parcel->stage == Parcel::kNew && !message->parcel->sources().late()) {
+      text +=
+          "The two ends agree, but NCCL has not started it: NCCL_DEBUG=INFO may show why, and "
+          "JAX_XHOST_STAGING=always does without NCCL. ";
     }
     Fail(*message, {JaxXhost_Timeout,
                     Cat(text,
@@ -254,7 +259,8 @@ std::string Engine::Stats() {
     if (!peer.transport_name()) continue;
     transports += Cat(transports.empty() ? "" : ",", '"', rank, "\":", Json(peer.transport_name()));
   }
-  return Cat('{', ledger_.Stats(), ",\"transports\":{", transports,
+  return Cat('{', ledger_.Stats(), ",\"communicators\":", device_ ? device_->communicators() : 0,
+             ",\"transports\":{", transports,
              "},\"listen_address\":", listen_address_.empty() ? "null" : Json(listen_address_),
              '}');
 }

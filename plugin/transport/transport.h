@@ -91,6 +91,7 @@ class DeviceTransport : public Transport {
  public:
   virtual Failure OnPeerBytes(int peer, std::string_view bytes) = 0;
   virtual void DropPeer(int peer, const Error& why) = 0;
+  virtual int communicators() const { return 0; }
 };
 
 }  // namespace xhost

@@ -149,9 +149,10 @@ def stats() -> dict[str, Any]:
     """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
-    total |= {"staged": _stage.counted["staged"], "listen_address": None}
+    total |= {"staged": _stage.counted["staged"], "communicators": 0, "listen_address": None}
     for session in (*sessions, *background):
         own = session.stats()
+        total["communicators"] += own["communicators"]
         for name in COUNTERS:
             total[name] += own[name]
         for peer, transport in own["transports"].items():
