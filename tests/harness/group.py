@@ -19,7 +19,7 @@ from harness.probes import eventually
 from harness.routes import gpu_environment
 
 TESTS = pathlib.Path(__file__).resolve().parent.parent
-DEADLINE = 120
+DEADLINE = 2 * worker.TIMEOUT
 GRACE = 2  # after one rank has failed, the time for the others to say what they saw
 
 

@@ -18,10 +18,11 @@ import pytest
 import jax_xhost
 from harness import jitter, priming
 from harness.member import Member
+from jax_xhost._base import _compat
 
 # Far above any honest wait on a loaded machine, and below the deadline of a body, so that a hang
 # shows the library's own diagnosis.
-TIMEOUT = 60
+TIMEOUT = int(os.environ.get("XHOST_TEST_TIMEOUT", "60"))
 
 _PR_SET_PDEATHSIG = 1
 
@@ -77,6 +78,8 @@ def main():
     faulthandler.register(signal.SIGUSR1)
     setup = json.loads(sys.argv[1])
     connection = Connection(setup["descriptor"])
+    if setup["host"] == "127.0.0.1":  # Gloo would need the machine's host name to resolve.
+        _compat.bind_gloo(setup["host"])
     _join(setup["job"])
     if setup["simulated"]:
         import sim
