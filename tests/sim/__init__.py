@@ -10,6 +10,7 @@ tests can see: borrowing an array waits for its producer on the host, and handin
 waits for its bytes.
 """
 
+import contextlib
 import itertools
 import os
 import re
@@ -60,7 +61,8 @@ def counter(name: str) -> int:
     """A running total.
 
     The names are `bytes_sent`, `bytes_received`, `size_mismatches` (receives that met a send of
-    another size), `faults_fired`, `hand_backs`, `blocked_launches` and `low_priority_streams`.
+    another size), `faults_fired`, `hand_backs`, `blocked_launches`, `low_priority_streams`,
+    `kernel_loads` and `blocked_calls` (behind one of those). `max_ctas` is the last communicator's.
     """
     return _counters().get(name, 0)
 
@@ -114,6 +116,33 @@ def resume() -> None:
     _set("paused", False)
 
 
+def load_kernel(device: int = 0) -> None:
+    """Waits for all that is on the device's streams. Every other driver call blocks meanwhile."""
+    library.load().sim_load_kernel(device)
+
+
+@contextlib.contextmanager
+def lazy_loading():
+    """Loads a kernel on the first device for each program that JAX compiles."""
+    import jax.monitoring
+
+    def listen(event, duration, fun_name="", **details):
+        # The hand-back is a call on the host, with no kernel.
+        if event.endswith("/backend_compile_duration") and "hand_back" not in fun_name:
+            load_kernel()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def cut_network() -> None:
+    """Leaves every NCCL call in progress for good, as a wrong NCCL_SOCKET_IFNAME can."""
+    _set("unreachable", True)
+
+
 def slow_down(seconds: float) -> None:
     """Makes every send and receive take this much longer."""
     _set("message_delay_us", round(seconds * 1e6))
@@ -140,5 +169,6 @@ def reverse_groups(enabled: bool = True) -> None:
 def reset() -> None:
     """Takes back every planted fault and every setting above."""
     library.load().sim_clear_faults()
-    for name in ("paused", "message_delay_us", "eager_sends", "silent_peers", "reverse_groups"):
+    settings = "paused message_delay_us eager_sends silent_peers reverse_groups unreachable"
+    for name in settings.split():
         _set(name, 0)

@@ -72,6 +72,7 @@ int Communicator::Poll(Lock& lock) {
     return error();
   }
   if (!in_progress_) return kNcclSuccess;
+  if (Global().exclusive_calls || Setting("unreachable")) return kNcclInProgress;
   if (shaking_hands_ || polls_left_-- > 0) return kNcclInProgress;
   if (submitted_ && !submitted_->stream->HasRoom(2)) return kNcclInProgress;
   if (auto kernel = TakeSubmitted()) Launch(lock, std::move(*kernel));

@@ -54,9 +54,18 @@ const char* sim_take_violations() {
   return Keep(std::move(text));
 }
 
+void sim_load_kernel(int device) {
+  Lock lock = EnterDriver();
+  ++Global().exclusive_calls;
+  Count("kernel_loads");
+  Stream::SynchronizeDevice(lock, device);
+  --Global().exclusive_calls;
+  Global().changed.notify_all();
+}
+
 // Makes `handle` wait for the array's producer, which is still running. Returns whether it did.
 bool sim_borrow(uintptr_t address, size_t size, int device, xhost::cuda::CuStream handle) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   auto* found = Streams().Find(handle, "__dlpack__");
   if (!found || size == 0) return false;
   const std::shared_ptr<Stream> stream = *found;

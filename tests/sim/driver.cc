@@ -106,8 +106,8 @@ CuResult Copy(Lock& lock, const std::string& function, Rows rows, CuStream handl
 
 }  // namespace
 
-#define SIM_ENTER()      \
-  Lock lock = Acquire(); \
+#define SIM_ENTER()          \
+  Lock lock = EnterDriver(); \
   if (auto planted = Injected(__func__)) return *planted
 
 CuResult cuInit(unsigned flags) {
@@ -143,7 +143,7 @@ CuResult cuDevicePrimaryCtxRetain(CuContext* context, CuDevice device) {
 }
 
 CuResult cuDevicePrimaryCtxRelease_v2(CuDevice device) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   if (device < 0 || device >= kDevices || retained[device] == 0) {
     return Refuse(kInvalidContext, "cuDevicePrimaryCtxRelease: not retained");
   }
@@ -165,7 +165,7 @@ CuResult cuCtxPushCurrent_v2(CuContext context) {
 }
 
 CuResult cuCtxPopCurrent_v2(CuContext* context) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   if (CuResult error = CheckContext(__func__)) return error;
   if (context) *context = reinterpret_cast<CuContext>(kFirstContext + *CurrentDevice());
   PopDevice();
@@ -190,7 +190,7 @@ CuResult cuStreamCreateWithPriority(CuStream* stream, unsigned flags, int priori
 }
 
 CuResult cuStreamDestroy_v2(CuStream handle) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   auto* found = Streams().Find(handle, __func__);
   if (!found) return kInvalidHandle;
   const std::shared_ptr<Stream> stream = *found;
@@ -228,7 +228,7 @@ CuResult cuEventCreate(CuEvent* event, unsigned) {
 }
 
 CuResult cuEventDestroy_v2(CuEvent handle) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   if (!Events().Find(handle, __func__)) return kInvalidHandle;
   Events().Remove(handle);
   return Injected(__func__).value_or(kCuSuccess);
@@ -266,7 +266,7 @@ CuResult cuMemAlloc_v2(CuPointer* address, size_t size) {
 }
 
 CuResult cuMemFree_v2(CuPointer address) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   const std::optional<int> device = ledger::DeviceOf(address);
   if (!push_failed) CheckContext(__func__, device);
   if (!ledger::Free(address)) return kInvalidValue;

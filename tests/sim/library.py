@@ -11,6 +11,7 @@ _SIGNATURES = {
     "sim_report": (None, c_char_p),
     "sim_counters": (c_char_p,),
     "sim_take_violations": (c_char_p,),
+    "sim_load_kernel": (None, c_int),
     "sim_borrow": (c_bool, c_void_p, c_size_t, c_int, c_void_p),
     "sim_release": (None, c_void_p),
     "sim_wrap_handler": (c_void_p, c_void_p),

@@ -16,6 +16,7 @@ using namespace sim;
 using Shared = std::shared_ptr<Communicator>;
 
 constexpr int kVersion = 23007;
+constexpr int kMostCtas = 64;
 constexpr char kIdPrefix[] = "xhost-sim-";
 
 struct Group {
@@ -111,7 +112,7 @@ NcclResult Append(const std::string& function, const Shared& communicator, Messa
 
 NcclResult Post(const char* function, Message message, int type, int peer, NcclComm handle,
                 CuStream stream) {
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   const std::optional<int> planted = Injected(function);
   const Shared communicator = Find(function, handle);
   OpenGroup();
@@ -154,7 +155,7 @@ NcclResult ncclGetUniqueId(NcclId* id) {
 NcclResult ncclCommInitRankConfig(NcclComm* handle, int ranks, NcclId id, int rank,
                                   NcclConfig* config) {
   static auto& used = *new std::set<std::pair<std::string, int>>;
-  Lock lock = Acquire();
+  Lock lock = EnterDriver();
   *handle = nullptr;
   if (auto planted = Injected(__func__)) return *planted;
   auto refuse = [](const char* why) {
@@ -167,6 +168,10 @@ NcclResult ncclCommInitRankConfig(NcclComm* handle, int ranks, NcclId id, int ra
   if (!config || config->magic != NcclConfig().magic) return refuse("bad configuration");
   if (!name.starts_with(kIdPrefix) || id.bytes[sizeof id.bytes - 1] != 1) return refuse("bad id");
   if (!used.emplace(name, rank).second) return refuse("the id was used before");
+
+  const int ctas = config->max_ctas == NcclConfig().max_ctas ? kMostCtas : config->max_ctas;
+  if (ctas < 1) return refuse("maxCTAs is not positive");
+  Global().counters["max_ctas"] = ctas;
 
   const char* forced = std::getenv("NCCL_COMM_BLOCKING");
   const bool blocking = forced ? std::atoi(forced) != 0 : config->blocking != 0;

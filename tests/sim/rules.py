@@ -232,6 +232,20 @@ def rule_abort_waits_for_the_other_kernels_of_its_device():
     aborting.join()
 
 
+def rule_loading_a_kernel_blocks_the_driver_until_an_abort():
+    _, spinning = raw.connected_pair()
+    spinning.receive(allocate(b"."), 1)
+    spinning.settle()
+    done = raw.event(spinning.stream)
+    loading = in_thread(sim.load_kernel)
+    assert until(lambda: sim.counter("kernel_loads"))
+    asking = in_thread(lambda: cuda.cuEventQuery(done))
+    assert stays(lambda: loading.is_alive() and asking.is_alive())
+    spinning.abort()
+    loading.join()
+    asking.join()
+
+
 def rule_bytes_cross_processes_and_a_killed_peer_may_be_silent():
     sim.silence_peers()
     identity, payload = raw.unique_id(), os.urandom(3 << 20)

@@ -31,6 +31,13 @@ State& Global() {
 
 Lock Acquire() { return Lock(Global().mutex); }
 
+Lock EnterDriver() {
+  Lock lock = Acquire();
+  if (Global().exclusive_calls) Count("blocked_calls");
+  Global().changed.wait(lock, [] { return Global().exclusive_calls == 0; });
+  return lock;
+}
+
 int64_t Setting(const std::string& name) { return Global().settings[name]; }
 
 void Count(const std::string& name, int64_t amount) { Global().counters[name] += amount; }

@@ -44,6 +44,7 @@ struct State {
   std::map<std::string, int64_t> counters;
   std::map<std::string, Fault> faults;
   std::vector<std::string> violations;
+  int exclusive_calls = 0;  // Driver calls that wait for the device, and hold up all others.
 };
 
 // Needs no lock. Never destroyed, because stream threads may outlive main().
@@ -51,6 +52,8 @@ State& Global();
 
 // Takes the lock.
 Lock Acquire();
+// The same for a call that enters the driver, which first waits for every exclusive call.
+Lock EnterDriver();
 
 int64_t Setting(const std::string& name);
 void Count(const std::string& name, int64_t amount = 1);
