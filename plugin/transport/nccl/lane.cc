@@ -1,26 +1,34 @@
 // A lane's life: joining its communicator, following its stream, and aborting.
 #include "transport/nccl/lane.h"
 
-#include "base/thread.h"
-
 namespace xhost::cuda {
 namespace {
 
 // When NCCL notices trouble, the control connection is usually about to say what really happened.
 constexpr Duration kExplanationTime = 200ms;
-// Launches take microseconds, unless NCCL's own queue is full.
-constexpr Duration kSettlingTime = 200ms;
 constexpr Duration kPulseInterval = 5ms;
 
 }  // namespace
 
-Lane::~Lane() {
-  if (aborter_.joinable()) aborter_.join();
+bool Lane::busy() const {
+  return !waiting_.empty() || !running_.empty() || (state_ == kIdle && join_) ||
+         state_ == kJoining || state_ == kPriming || state_ == kAborting;
 }
 
-bool Lane::busy() const {
-  return !waiting_.empty() || !running_.empty() || (state_ == kIdle && id_) ||
-         (state_ != kIdle && state_ != kReady && state_ != kAborted);
+void Lane::Hear(const Word& word, Time now) {
+  if (word.kind == Word::kMayFree) {
+    OnMayFree(word.value, now);
+  } else if (state_ == kOffering && word.kind == Word::kFreed) {
+    Free(now);
+  } else if (state_ == kOffering && word.kind == Word::kInUse) {
+    state_ = kReady;
+    last_used_ = now;
+  } else if (state_ == kIdle && !join_ && word.kind == Word::kJoin) {
+    join_ =
+        word;  // Without waiting for a call here, or a ring of first sends would wait in a circle.
+  } else if (state_ == kIdle && !join_ && context_ && word.kind == Word::kWanted) {
+    if (Failure failure = Invite()) Abort(SuggestStaging(*failure));
+  }
 }
 
 void Lane::Add(std::shared_ptr<Task> task) {
@@ -31,24 +39,41 @@ void Lane::Add(std::shared_ptr<Task> task) {
 
 void Lane::Raise(Task& task, Parcel::Stage stage) {
   changed_ |= task.stage < stage;
-  task.stage = std::max(task.stage, stage);
+  if (task.stage < stage) task.stage = stage;
 }
 
 bool Lane::Step(Time now) {
   if (!busy()) return false;
+  last_used_ = now;
   if (state_ == kAborting) {
-    FinishAbort(now);
+    FinishAbort();
   } else if (Failure failure = Advance(now)) {
-    Abort(*failure);
+    bool never_worked = state_ < kReady && direction_ != Direction::kLocal;
+    Abort(never_worked && failure->code == JaxXhost_System ? SuggestStaging(*failure) : *failure);
   }
   return std::exchange(changed_, false);
 }
 
+Failure Lane::Invite() {
+  Context::Scope scope(*context_);
+  XHOST_TRY(scope.failure);
+  Word word{Word::kJoin, static_cast<uint64_t>(context_->settings().max_ctas)};
+  XHOST_TRY(XHOST_NCCL(ncclGetUniqueId, &word.id));
+  tell_(join_.emplace(word));
+  return {};
+}
+
 Failure Lane::Advance(Time now) {
-  if (state_ == kIdle && direction_ != Direction::kLocal && !id_) return {};
   if (!context_) {
     XHOST_ASSIGN(context, devices_.Get(device_));
     context_ = context;
+    OnDevice(*context_).push_back(this);
+  }
+  if (state_ == kOffering || DeviceIsHeld(now)) return {};
+  if (state_ == kIdle && !join_ && direction_ == Direction::kSend) XHOST_TRY(Invite());
+  if (state_ == kIdle && !join_ && direction_ == Direction::kReceive) {
+    if (std::exchange(must_ask_, false)) tell_({Word::kWanted});
+    return {};
   }
   Context::Scope scope(*context_);
   XHOST_TRY(scope.failure);
@@ -74,30 +99,33 @@ Failure Lane::Advance(Time now) {
 }
 
 Failure Lane::Open() {
-  XHOST_ASSIGN(stream, Stream::Create(context_));
-  stream_ = std::move(stream);
+  if (!stream_) {
+    XHOST_ASSIGN(stream, Stream::Create(context_));
+    stream_ = std::move(stream);
+  }
   XHOST_ASSIGN(staging, Memory::Allocate(context_, kStagingBytes));
   staging_ = std::move(staging);
   changed_ = true;
   state_ = direction_ == Direction::kLocal ? kReady : kJoining;
   if (state_ == kReady) return {};
-  NcclConfig config;
-  int rank = direction_ == Direction::kSend ? 0 : 1;
-  return XHOST_NCCL(ncclCommInitRankConfig, &comm_, 2, *id_, rank, &config);
+  {
+    std::lock_guard lock(comm_mutex_);
+    comm_ = std::make_unique<Communicator>(direction_ == Direction::kSend, communicators_);
+  }
+  return comm_->Join(join_->id, static_cast<int>(join_->value));
 }
 
 // Whether the communicator has finished its last call, and so has put its work on the stream.
 Result<bool> Lane::Settled(Time now) {
   if (!comm_) return true;
-  NcclResult status = kNcclSuccess;
-  XHOST_TRY(XHOST_NCCL(ncclCommGetAsyncError, comm_, &status));
+  XHOST_ASSIGN(status, comm_->Status());
   if (Failure failure = CheckNccl(status, "an NCCL operation")) {
     if (!troubled_since_) troubled_since_ = now;
     if (now < *troubled_since_ + kExplanationTime) return false;
     return *failure;
   }
   troubled_since_.reset();
-  return settled_ = status == kNcclSuccess;
+  return status == kNcclSuccess;
 }
 
 Failure Lane::Retire(Time now) {
@@ -137,7 +165,12 @@ Failure Lane::Retire(Time now) {
   return {};
 }
 
-void Lane::Abort(const Error& why) {
+void Lane::Interrupt(const Error& why) {
+  std::lock_guard lock(comm_mutex_);
+  if (comm_) comm_->Abort(why);
+}
+
+void Lane::Abort(const Error& why, bool tell_peer) {
   if (failure_) return;
   failure_ = why;
   changed_ = true;
@@ -149,34 +182,21 @@ void Lane::Abort(const Error& why) {
     task->failure = why;
     if (!launched) Raise(*task, Parcel::kFinished);
   }
-  abort_by_ = Clock::now() + (launched ? kSettlingTime : 0ms);
-  StartAbort(Clock::now());
+  Interrupt(why);
+  peer_knows_ = !tell_peer || direction_ == Direction::kLocal;
 }
 
-// A launch that is in progress may put its kernel on the stream until ncclCommAbort returns, which
-// can take long. So it gets a moment to end first; then an idle stream proves that all is over.
-void Lane::StartAbort(Time now) {
-  if (!comm_) return;
-  if (!settled_) {
-    NcclResult status = kNcclInProgress;
-    Nccl().ncclCommGetAsyncError(comm_, &status);
-    settled_ = status != kNcclInProgress;
-    if (!settled_ && now < abort_by_) return;
+void Lane::ReportFailure() {
+  if (failure_ && !std::exchange(peer_knows_, true)) {
+    tell_({.kind = Word::kAborted, .text = failure_->message});
   }
-  // It ends our kernels at once, but returns only when it has freed its memory, which waits for
-  // every kernel on the device. Nothing else calls NCCL on this communicator from here on.
-  aborter_ = StartThread("xhost-abort", [this, comm = std::exchange(comm_, nullptr)] {
-    Context::Scope scope(*context_);
-    Nccl().ncclCommAbort(comm);
-    aborted_ = true;
-  });
 }
 
 // The staging area stays until the lane is destroyed: freeing device memory waits for all kernels
 // on the device, and another lane's may be waiting for its peer.
-void Lane::FinishAbort(Time now) {
-  StartAbort(now);
-  if (!aborted_ && !settled_) return;
+void Lane::FinishAbort() {
+  Interrupt(*failure_);
+  if (comm_ && !comm_->settled()) return;
   if (stream_) {
     Context::Scope scope(*context_);
     // One failure says nothing of the stream. A second means that the context is gone.

@@ -4,8 +4,8 @@
 
 #include <deque>
 #include <list>
-#include <thread>
 
+#include "transport/nccl/communicator.h"
 #include "transport/nccl/packing.h"
 #include "transport/transport.h"
 
@@ -19,7 +19,7 @@ inline constexpr uint64_t kStagingBytes = 8 << 20;
 struct Task {
   std::shared_ptr<Parcel> parcel;
   std::vector<size_t> pieces;  // Of its payload.
-  Parcel::Stage stage = Parcel::kNew;
+  std::atomic<Parcel::Stage> stage{Parcel::kNew};
   Failure failure;
   std::shared_ptr<Event> reached;  // Its dependencies are met.
   std::shared_ptr<Event> done;
@@ -34,33 +34,57 @@ struct Task {
   }
 };
 
-// It never blocks: Step does what can be done now. One thread at a time.
+// What the two ends of a lane tell each other.
+struct Word {
+  enum Kind : uint32_t {
+    kJoin,     // From the sender. `value` is the most CTAs, which NCCL needs equal on both ends.
+    kAborted,  // With the reason.
+    kMayFree,  // The communicator is idle here, after `value` operations.
+    kFreed,    // The two answers to that. Questions that cross answer each other.
+    kInUse,
+    kWanted,  // From the receiver: a call waits for a lane that was freed.
+  };
+  Kind kind;
+  uint64_t value = 0;
+  NcclId id{};
+  std::string text;
+};
+
+// Step does what can be done now, and never waits for a peer. A process's lanes look at each other,
+// so everything but Interrupt needs `Lane::mutex`.
 class Lane {
  public:
-  Lane(Devices& devices, int device, Direction direction)
-      : devices_(devices), device_(device), direction_(direction) {}
-  ~Lane();
+  // It also has launches on one device come from one thread at a time, across sessions.
+  static inline std::mutex mutex;
 
-  int device() const { return device_; }
-  // Lanes to other processes start once they have the communicator's id.
-  void SetId(const NcclId& id) { id_ = id; }
-  bool has_id() const { return id_.has_value(); }
+  Lane(Devices& devices, int device, Direction direction, std::atomic<int>& communicators,
+       std::function<void(const Word&)> tell)
+      : devices_(devices),
+        device_(device),
+        direction_(direction),
+        communicators_(communicators),
+        tell_(std::move(tell)) {}
+
+  void Hear(const Word& word, Time now);
   void Add(std::shared_ptr<Task> task);
   // For good. Its tasks fail at once, and finish when the stream has let go of their memory.
-  void Abort(const Error& why);
-  const Failure& failure() const { return failure_; }
+  void Abort(const Error& why, bool tell_peer = true);
+  // Ends its kernels, from any thread, even if the lane's own is blocked. Abort must follow.
+  void Interrupt(const Error& why);
+  // Tells the peer, once. Our own calls are to hear first, or its answer could be their error.
+  void ReportFailure();
 
   // Returns whether anything changed.
   bool Step(Time now);
   bool busy() const;
+  // Offers to free the communicator if it is due. Returns when to call it again.
+  Time Tidy(Time now);
+  // Before it is destroyed, which blocks and so is done without the mutex.
+  void Leave();
 
  private:
-  enum State { kIdle, kJoining, kPriming, kReady, kAborting, kAborted };
+  enum State { kIdle, kJoining, kPriming, kReady, kOffering, kAborting, kAborted };
 
-  struct Operation {
-    CuPointer data;
-    uint64_t size;
-  };
   // What goes on the stream at one time, in the order of these members.
   struct Batch {
     std::deque<Copy> before;
@@ -77,6 +101,7 @@ class Lane {
   };
 
   Failure Advance(Time now);
+  Failure Invite();
   Failure Open();
   Result<bool> Settled(Time now);
   Failure Retire(Time now);
@@ -86,22 +111,31 @@ class Lane {
   Failure LaunchGroup(const std::vector<Operation>& group);
   Failure AddCheckpoint(const std::shared_ptr<Task>& task, uint64_t bytes);
   void Raise(Task& task, Parcel::Stage stage);
-  void StartAbort(Time now);
-  void FinishAbort(Time now);
+  void FinishAbort();
+
+  static std::list<Lane*>& OnDevice(const Context& context);
+  bool freeing() const { return old_comm_ && !old_comm_->freed(); }
+  bool DeviceIsQuiet() const;
+  bool DeviceIsHeld(Time now) const;
+  void OnMayFree(uint64_t operations, Time now);
+  void Free(Time now);
 
   Devices& devices_;
   const int device_;
   const Direction direction_;
+  std::atomic<int>& communicators_;
+  const std::function<void(const Word&)> tell_;
   State state_ = kIdle;
-  std::optional<NcclId> id_;
+  std::optional<Word> join_;
   Failure failure_;
+  bool peer_knows_ = false;  // Of the failure.
   bool changed_ = false;
 
   std::shared_ptr<Context> context_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Memory> staging_;
-  NcclComm comm_ = nullptr;
-  bool settled_ = true;  // NCCL has finished the last call, so it launches nothing more.
+  std::mutex comm_mutex_;  // Held to change `comm_`, and for other threads to use it.
+  std::unique_ptr<Communicator> comm_;
   std::optional<Time> troubled_since_;
 
   std::list<std::shared_ptr<Task>> waiting_;  // Not fully launched.
@@ -112,10 +146,13 @@ class Lane {
   size_t in_flight_ = 0;
   Time next_pulse_{};
 
-  Time abort_by_{};
   bool push_failed_ = false;
-  std::thread aborter_;
-  std::atomic<bool> aborted_{false};
+
+  Time last_used_{};
+  Time next_tidy_{};
+  Time holds_device_until_{};
+  bool must_ask_ = false;  // Before the sender invites it again.
+  std::unique_ptr<Communicator> old_comm_;
 };
 
 }  // namespace xhost::cuda

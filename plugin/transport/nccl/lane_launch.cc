@@ -21,8 +21,8 @@ Lane::Batch Lane::PlanBatch(const std::shared_ptr<Task>& task) const {
   const Parcel& parcel = *task->parcel;
   bool discards = parcel.payload.closed();
   uint64_t staged = 0;
-  while (task->next_piece < task->pieces.size() && !task->starved() && batch.group.size() < kMaxGroup &&
-         batch.before.size() < kMaxGroup) {
+  while (task->next_piece < task->pieces.size() && !task->starved() &&
+         batch.group.size() < kMaxGroup && batch.before.size() < kMaxGroup) {
     size_t index = task->pieces[task->next_piece];
     const Region& region = parcel.payload.pieces()[index].region;
     uint64_t at = task->next_byte;
@@ -74,19 +74,8 @@ Failure Lane::Begin(Task& task) {
 }
 
 Failure Lane::LaunchGroup(const std::vector<Operation>& group) {
-  XHOST_TRY(XHOST_NCCL(ncclGroupStart));
-  settled_ = false;
-  Failure failure;
-  for (auto operation = group.begin(); operation != group.end() && !failure; ++operation) {
-    void* data = reinterpret_cast<void*>(operation->data);
-    failure =
-        direction_ == Direction::kSend
-            ? XHOST_NCCL(ncclSend, data, operation->size, kNcclUint8, 1, comm_, stream_->get())
-            : XHOST_NCCL(ncclRecv, data, operation->size, kNcclUint8, 0, comm_, stream_->get());
-  }
-  Failure ended = XHOST_NCCL(ncclGroupEnd);  // Also after a failure: the group is the thread's.
   unmarked_ += 1 + group.size() / kOperationsPerLaunch;
-  return failure ? failure : ended;
+  return comm_->Launch(group, stream_->get());
 }
 
 Failure Lane::AddCheckpoint(const std::shared_ptr<Task>& task, uint64_t bytes) {

@@ -4,8 +4,10 @@
 
 #include <cstdlib>
 #include <mutex>
+#include <vector>
 
 #include "base/text.h"
+#include "transport/nccl/settings.h"
 
 namespace xhost::cuda {
 namespace {
@@ -16,34 +18,33 @@ DriverTable driver;
 NcclTable nccl;
 
 // Prefers the copy that JAX has loaded: two NCCLs in one process do not share their state.
-Result<void*> Open(const char* name, const char* cure) {
+Result<void*> Open(const char* name, const std::vector<std::string>& elsewhere, const char* cure) {
   void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD);
   if (!library) library = dlopen(name, RTLD_NOW);
   if (library) return library;
-  return Error{JaxXhost_System, Cat("cannot load ", name, " (", dlerror(), "); ", cure)};
+  Error error{JaxXhost_System, Cat("cannot load ", name, " (", dlerror(), "); ", cure)};
+  for (const std::string& folder : elsewhere) {
+    if ((library = dlopen((folder + name).c_str(), RTLD_NOW))) return library;
+  }
+  return error;
 }
 
-Failure CheckEnvironment() {
-  constexpr std::pair<const char*, const char*> kHarmful[] = {
-      {"NCCL_COMM_BLOCKING", "a stuck transfer could not be aborted"},
-      {"NCCL_LAUNCH_ORDER_IMPLICIT", "an unmatched transfer would hold up all others"},
-      {"CUDA_LAUNCH_BLOCKING", "launching a transfer would wait for its peer"}};
-  for (auto [name, harm] : kHarmful) {
-    const char* value = std::getenv(name);
-    if (value && std::atoi(value) != 0)
-      return Invalid(Cat(name, " is set, so ", harm, "; unset it"));
-  }
-  const char* id = std::getenv("NCCL_COMM_ID");
-  if (id && *id) {
-    return Invalid("NCCL_COMM_ID is set, which gives all communicators the same id; unset it");
-  }
-  return {};
+// Where pip puts NCCL, seen from JAX's CUDA plugin and from this library. Only Python looks there.
+std::vector<std::string> WheelFolders() {
+  std::vector<std::string> folders;
+  auto add = [&](std::string_view file, const char* up) {
+    if (size_t slash = file.rfind('/'); slash != file.npos) {
+      folders.push_back(Cat(file.substr(0, slash), up, "nvidia/nccl/lib/"));
+    }
+  };
+  if (const char* plugin = std::getenv("JAX_XHOST_PJRT_PLUGIN")) add(plugin, "/../../");
+  if (Dl_info own; dladdr(&driver, &own) && own.dli_fname) add(own.dli_fname, "/../");
+  return folders;
 }
 
 Result<int> LoadOnce() {
-  XHOST_TRY(CheckEnvironment());
-  XHOST_ASSIGN(libcuda, Open("libcuda.so.1", "install the NVIDIA driver"));
-  XHOST_ASSIGN(libnccl, Open("libnccl.so.2", "install jax[cuda12] or jax[cuda13]"));
+  XHOST_ASSIGN(libcuda, Open("libcuda.so.1", {}, "install the NVIDIA driver"));
+  XHOST_ASSIGN(libnccl, Open("libnccl.so.2", WheelFolders(), "install jax[cuda12] or jax[cuda13]"));
 #define XHOST_RESOLVE(table, library, name)                                   \
   table.name = reinterpret_cast<decltype(table.name)>(dlsym(library, #name)); \
   if (!table.name) return Error{JaxXhost_System, #library " lacks " #name "; upgrade it"};
@@ -66,10 +67,12 @@ Result<int> LoadOnce() {
 Result<int> Load() {
   static std::mutex mutex;
   static int version = 0;
+  if (auto settings = ReadSettings(); !settings) return settings.error();
   std::lock_guard lock(mutex);
   if (version == 0) {  // A failure is not remembered: its cause may have been cured.
-    XHOST_ASSIGN(loaded, LoadOnce());
-    version = loaded;
+    Result<int> loaded = LoadOnce();
+    if (!loaded) return SuggestStaging(loaded.error());
+    version = *loaded;
   }
   return version;
 }
@@ -88,8 +91,8 @@ Failure CheckNccl(NcclResult result, const char* call) {
   if (result == kNcclSuccess || result == kNcclInProgress) return {};
   const char* text = nccl.ncclGetErrorString(result);
   const char* detail = nccl.ncclGetLastError(nullptr);
-  return Error{JaxXhost_System, Cat(call, " failed: ", text ? text : "error", " (", result, ") ",
-                                    Printable(detail ? detail : ""))};
+  return Error{JaxXhost_System, Cat(call, " failed: ", text ? text : "error", " (", result, ")",
+                                    detail && *detail ? " " + Printable(detail) : "")};
 }
 
 }  // namespace xhost::cuda

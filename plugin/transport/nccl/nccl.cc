@@ -1,5 +1,5 @@
-// One thread owns all lanes: it launches in the order of submission, follows the streams, and is
-// the watchdog's hands. As it makes no call that waits for a peer, it is always free to abort.
+// One thread owns all lanes: it launches in the order of submission, and follows the streams. CUDA
+// may block it, so the engine's calls here make no CUDA call and never wait for it.
 #include "transport/nccl/nccl.h"
 
 #include <sys/prctl.h>
@@ -17,6 +17,7 @@ namespace {
 
 using cuda::Lane;
 using cuda::Task;
+using cuda::Word;
 
 // The pause between looks at busy lanes grows from the first to the second while nothing changes.
 constexpr Duration kShortestPause = 10us;
@@ -32,13 +33,8 @@ struct Key {
   int32_t dst_device;
   int32_t tagged;
   auto operator<=>(const Key&) const = default;
+  int device() const { return direction == Direction::kSend ? src_device : dst_device; }
 };
-
-// What the two ends tell each other.
-enum class Word : uint32_t { kJoin, kAborted };
-
-// Launches on one device must come from one thread at a time, also across sessions.
-std::mutex launch_mutex;
 
 class NcclTransport final : public DeviceTransport {
  public:
@@ -48,22 +44,28 @@ class NcclTransport final : public DeviceTransport {
   }
 
   ~NcclTransport() override {
-    Post([this] {
-      stop_ = true;
-      for (auto& [key, entry] : lanes_) entry.Abort({JaxXhost_Cancelled, "the session closed"});
-    });
+    {
+      std::lock_guard lock(mutex_);
+      AbortLanes([](const Key&) { return true; }, {JaxXhost_Cancelled, "the session closed"},
+                 false);
+      Post([this] { stop_ = true; });
+    }
     thread_.join();
   }
 
   void Submit(std::shared_ptr<Parcel> parcel) override {
-    Post([=, this, supplied = parcel->sources().supplied()] { Split(parcel, supplied); });
+    Shares shares = Split(parcel);
+    std::lock_guard lock(mutex_);
+    parcels_[parcel->ticket] = {parcel, shares};
+    Post([this, shares = std::move(shares)] {
+      for (const auto& [key, task] : shares) LaneOf(key).Add(task);
+    });
   }
 
   void Extend(std::shared_ptr<Parcel> parcel, uint64_t, std::vector<Mark> after) override {
-    Post([=, this, supplied = parcel->sources().supplied()] {
-      auto found = parcels_.find(parcel->ticket);
-      if (found == parcels_.end()) return;
-      for (auto& [lane, task] : found->second.tasks) {
+    std::lock_guard lock(mutex_);
+    Post([=, shares = SharesOf(*parcel), supplied = parcel->sources().supplied()] {
+      for (const auto& [key, task] : shares) {
         task->supplied = supplied;
         task->after.insert(task->after.end(), after.begin(), after.end());
       }
@@ -71,136 +73,130 @@ class NcclTransport final : public DeviceTransport {
   }
 
   void Abort(const std::shared_ptr<Parcel>& parcel, const Error& why) override {
-    Post([=, this] {
-      auto found = parcels_.find(parcel->ticket);
-      if (found == parcels_.end()) return;
-      parcel->failed = true;
-      for (auto& [lane, task] : found->second.tasks) {
-        if (parcel->direction == Direction::kLocal) {  // It waits for no peer, so it can just stop.
+    std::lock_guard lock(mutex_);
+    Shares shares = SharesOf(*parcel);
+    parcel->failed = true;
+    std::erase_if(shares,
+                  [](const auto& share) { return share.second->stage == Parcel::kFinished; });
+    if (parcel->direction == Direction::kLocal) {  // It waits for no peer, so it can just stop.
+      return Post([shares] {
+        for (const auto& [key, task] : shares) {
           task->pieces.resize(task->next_piece + (task->next_byte > 0));
-        } else if (task->stage != Parcel::kFinished) {
-          lane->Abort({JaxXhost_PeerFailed, "its NCCL communicator was aborted: " + why.message});
         }
-      }
-    });
+      });
+    }
+    AbortLanes([shares](const Key& key) { return shares.contains(key); },
+               {JaxXhost_PeerFailed, "its NCCL communicator was aborted: " + why.message}, true);
   }
 
   Failure OnPeerBytes(int peer, std::string_view bytes) override {
     BodyReader body(bytes);
-    auto word = body.Get<Word>();
     auto key = body.Get<Key>();
-    auto id = body.Get<cuda::NcclId>();
-    std::string text = Printable(body.Text(kMaxReasonBytes));
+    Word word{body.Get<Word::Kind>(), body.Get<uint64_t>(), body.Get<cuda::NcclId>(),
+              Printable(body.Text(kMaxReasonBytes))};
     bool we_receive = key.direction == Direction::kSend;
-    int ours = we_receive ? key.dst_device : key.src_device;
-    int theirs = we_receive ? key.src_device : key.dst_device;
-    if (!body.ok() || word > Word::kAborted || (word == Word::kJoin && !we_receive) ||
-        (!we_receive && key.direction != Direction::kReceive) || (key.tagged & ~1) || ours < 0 ||
-        ours >= kMaxDeviceIndex || theirs < 0 || theirs >= kMaxDeviceIndex) {
+    bool good_join = we_receive && word.value >= 1 && word.value <= cuda::kMostCtas;
+    auto is_device = [](int index) { return index >= 0 && index < kMaxDeviceIndex; };
+    if (!body.ok() || word.kind > Word::kWanted || (word.kind == Word::kJoin && !good_join) ||
+        (word.kind == Word::kWanted && we_receive) ||
+        (!we_receive && key.direction != Direction::kReceive) || (key.tagged & ~1) ||
+        !is_device(key.src_device) || !is_device(key.dst_device)) {
       return ProtocolError("a malformed NCCL frame");
     }
     key.peer = peer;
     key.direction = we_receive ? Direction::kReceive : Direction::kSend;
-    // We join without waiting for a call here, or a ring of first sends would wait in a circle.
-    Post([=, this] {
-      Entry& entry = EntryOf(key);
-      if (word == Word::kAborted) {
-        entry.Abort({JaxXhost_PeerFailed, "the peer aborted their NCCL communicator: " + text});
-      } else if (!entry.lane.has_id()) {
-        entry.lane.SetId(id);
-      }
-    });
+    std::lock_guard lock(mutex_);
+    Post([=, this] { LaneOf(key).Hear(word, Clock::now()); });
+    if (word.kind == Word::kAborted) {
+      AbortLanes([key](const Key& other) { return other == key; },
+                 {JaxXhost_PeerFailed, "the peer aborted their NCCL communicator: " + word.text},
+                 false);
+    }
     return {};
   }
 
   void DropPeer(int peer, const Error& why) override {
-    Post([=, this] {
-      for (auto& [key, entry] : lanes_) {
-        if (key.peer == peer && key.direction != Direction::kLocal) entry.Abort(why);
-      }
-    });
+    std::lock_guard lock(mutex_);
+    AbortLanes(
+        [peer](const Key& key) { return key.peer == peer && key.direction != Direction::kLocal; },
+        why, false);
   }
 
+  int communicators() const override { return communicators_; }
+
  private:
-  struct Entry {
-    Entry(cuda::Devices& devices, int device, Direction direction)
-        : lane(devices, device, direction) {}
-    // For a failure that the peer need not be told of.
-    void Abort(const Error& why) {
-      peer_knows = true;
-      lane.Abort(why);
-    }
-    Lane lane;
-    bool peer_knows = false;
-  };
+  using Shares = std::map<Key, std::shared_ptr<Task>>;
   struct Running {
     std::shared_ptr<Parcel> parcel;
-    std::vector<std::pair<Lane*, std::shared_ptr<Task>>> tasks;
+    Shares tasks;
     uint64_t reported = 0;  // The bytes that had moved when it last ran out of sources.
   };
 
+  // These three need `mutex_`.
   void Post(std::function<void()> command) {
-    std::lock_guard lock(mutex_);
     commands_.push_back(std::move(command));
     posted_.notify_one();
   }
 
-  Entry& EntryOf(const Key& key) {
-    int device = key.direction == Direction::kSend ? key.src_device : key.dst_device;
-    return lanes_.try_emplace(key, *devices_, device, key.direction).first->second;
+  Shares SharesOf(const Parcel& parcel) const {
+    auto found = parcels_.find(parcel.ticket);
+    return found == parcels_.end() ? Shares() : found->second.tasks;
   }
 
-  void Tell(Word word, const Key& key, const cuda::NcclId& id, const std::string& text) {
-    events_.SendToPeer(key.peer,
-                       BodyWriter().Put(word).Put(key).Put(id).Text(Printable(text)).Take());
+  void AbortLanes(std::function<bool(const Key&)> chosen, const Error& why, bool tell_peer) {
+    for (auto& [key, lane] : lanes_) {
+      if (chosen(key)) lane.Interrupt(why);
+    }
+    Post([=, this] {
+      for (auto& [key, lane] : lanes_) {
+        if (chosen(key)) lane.Abort(why, tell_peer);
+      }
+    });
   }
 
-  Failure Invite(const Key& key, Lane& lane) {
-    XHOST_ASSIGN(context, devices_->Get(lane.device()));
-    cuda::Context::Scope scope(*context);
-    XHOST_TRY(scope.failure);
-    cuda::NcclId id{};
-    XHOST_TRY(XHOST_NCCL(ncclGetUniqueId, &id));
-    lane.SetId(id);
-    Tell(Word::kJoin, key, id, "");
-    return {};
+  Lane& LaneOf(const Key& key) {
+    if (auto found = lanes_.find(key); found != lanes_.end()) return found->second;
+    auto tell = [this, key](const Word& word) {
+      BodyWriter body;
+      body.Put(key).Put(word.kind).Put(word.value).Put(word.id).Text(Printable(word.text));
+      events_.SendToPeer(key.peer, body.Take());
+    };
+    std::lock_guard lock(mutex_);
+    return lanes_.try_emplace(key, *devices_, key.device(), key.direction, communicators_, tell)
+        .first->second;
   }
 
-  void Split(const std::shared_ptr<Parcel>& parcel, uint64_t supplied) {
-    std::map<Key, std::vector<size_t>> shares;
+  static Shares Split(const std::shared_ptr<Parcel>& parcel) {
+    Shares shares;
+    auto task_of = [&](const Key& key) -> Task& {
+      std::shared_ptr<Task>& task = shares[key];
+      if (task) return *task;
+      task = std::make_shared<Task>();
+      task->parcel = parcel;
+      task->supplied = parcel->sources().supplied();
+      task->after = parcel->after;
+      return *task;
+    };
     const auto& pieces = parcel->payload.pieces();
     for (size_t i = 0; i < pieces.size(); ++i) {
       Key key{parcel->peer, parcel->direction, pieces[i].src_device, pieces[i].dst_device,
               !parcel->tag.empty()};
       if (parcel->direction == Direction::kLocal) key.src_device = key.tagged = 0;
-      shares[key].push_back(i);
+      task_of(key).pieces.push_back(i);
       if (parcel->connect_only && parcel->direction != Direction::kLocal) {
         key.tagged = !key.tagged;
-        shares[key];
+        task_of(key);
       }
     }
-    Running& running = parcels_[parcel->ticket] = {parcel, {}};
-    for (auto& [key, indices] : shares) {
-      Lane& lane = EntryOf(key).lane;
-      if (key.direction == Direction::kSend && !lane.has_id() && !lane.failure()) {
-        if (Failure failure = Invite(key, lane)) lane.Abort(*failure);
-      }
-      auto task = std::make_shared<Task>();
-      task->parcel = parcel;
-      task->pieces = std::move(indices);
-      task->supplied = supplied;
-      task->after = parcel->after;
-      lane.Add(task);
-      running.tasks.emplace_back(&lane, task);
-    }
+    return shares;
   }
 
   // A parcel is as far as the last of its tasks. Returns whether it has finished.
   bool Report(Running& running) {
     Parcel& parcel = *running.parcel;
     Parcel::Stage stage = Parcel::kFinished;
-    for (const auto& [lane, task] : running.tasks) {
-      stage = std::min(stage, task->stage);
+    for (const auto& [key, task] : running.tasks) {
+      stage = std::min(stage, task->stage.load());
       if (task->failure && !parcel.failed.exchange(true))
         events_.ParcelChanged(parcel.ticket, task->failure);
       if (parcel.sources().late() && parcel.moved == task->supplied &&
@@ -210,8 +206,8 @@ class NcclTransport final : public DeviceTransport {
     }
     if (stage == parcel.stage) return false;
     if (stage >= Parcel::kLaunched && parcel.stage < Parcel::kLaunched) {
-      for (const auto& [lane, task] : running.tasks) {
-        if (task->done) parcel.done.push_back({lane->device(), task->done});
+      for (const auto& [key, task] : running.tasks) {
+        if (task->done) parcel.done.push_back({key.device(), task->done});
       }
     }
     parcel.stage = stage;
@@ -222,45 +218,51 @@ class NcclTransport final : public DeviceTransport {
   void Run() {
     prctl(PR_SET_TIMERSLACK, 1000);  // A caller may be waiting for a launch.
     Duration pause = kShortestPause;
+    Time next_tidy = Clock::now();
     for (bool busy = false; busy || !stop_;) {
       std::vector<std::function<void()>> commands;
       {
         std::unique_lock lock(mutex_);
-        posted_.wait_for(lock, busy ? pause : 1h, [this] { return !commands_.empty(); });
+        posted_.wait_until(lock, busy ? Clock::now() + pause : next_tidy,
+                           [this] { return !commands_.empty(); });
         commands.swap(commands_);
       }
-      std::lock_guard launching(launch_mutex);
+      std::lock_guard launching(Lane::mutex);
       bool changed = !commands.empty();
       for (auto& command : commands) command();
       busy = false;
-      for (auto& [key, entry] : lanes_) {
-        changed |= entry.lane.Step(Clock::now());
-        busy |= entry.lane.busy();
+      for (auto& [key, lane] : lanes_) {
+        changed |= lane.Step(Clock::now());
+        busy |= lane.busy();
       }
       if (changed) {
+        std::lock_guard lock(mutex_);
         for (auto running = parcels_.begin(); running != parcels_.end();) {
           running = Report(running->second) ? parcels_.erase(running) : std::next(running);
         }
-        for (auto& [key, entry] : lanes_) {
-          if (entry.lane.failure() && key.direction != Direction::kLocal &&
-              !std::exchange(entry.peer_knows, true)) {
-            Tell(Word::kAborted, key, {}, entry.lane.failure()->message);
-          }
-        }
+      }
+      Time now = Clock::now();
+      next_tidy = now + 1h;
+      for (auto& [key, lane] : lanes_) {
+        lane.ReportFailure();
+        next_tidy = std::min(next_tidy, lane.Tidy(now));
       }
       pause = changed ? kShortestPause : std::min(pause + pause / 4, kLongestPause);
     }
+    std::lock_guard launching(Lane::mutex);
+    for (auto& [key, lane] : lanes_) lane.Leave();
   }
 
   TransportEvents& events_;
   std::shared_ptr<cuda::Devices> devices_;
-  std::mutex mutex_;
+  std::atomic<int> communicators_{0};
+
+  std::mutex mutex_;  // Never held across a call of CUDA or NCCL.
   std::condition_variable posted_;
   std::vector<std::function<void()>> commands_;
-
-  // The thread's own.
-  std::map<Key, Entry> lanes_;
   std::map<uint64_t, Running> parcels_;
+  std::map<Key, Lane> lanes_;  // Only the thread adds to it, so it reads without the mutex.
+
   bool stop_ = false;
   std::thread thread_;
 };

@@ -26,18 +26,34 @@ Context::Scope::~Scope() {
 
 Result<std::shared_ptr<Context>> Context::Retain(int ordinal) {
   if (auto loaded = Load(); !loaded) return loaded.error();
+  XHOST_ASSIGN(settings, ReadSettings());
   CuDevice device;
   CuContext context;
   XHOST_TRY(XHOST_CUDA(cuDeviceGet, &device, ordinal));
   XHOST_TRY(XHOST_CUDA(cuDevicePrimaryCtxRetain, &context, device));
-  return std::make_shared<Context>(device, context);
+  return std::make_shared<Context>(device, context, settings);
 }
 
-Context::~Context() { Driver().cuDevicePrimaryCtxRelease_v2(device_); }
+Context::~Context() {
+  if (!spare_events_.empty()) {
+    Scope scope(*this);
+    for (CuEvent event : spare_events_) Driver().cuEventDestroy_v2(event);
+  }
+  Driver().cuDevicePrimaryCtxRelease_v2(device_);
+}
+
+Event::~Event() {
+  std::lock_guard lock(context_->mutex_);
+  if (handle_) context_->spare_events_.push_back(handle_);
+}
 
 Result<std::shared_ptr<Event>> Event::Record(std::shared_ptr<Context> context, CuStream stream) {
-  auto event = std::make_shared<Event>(std::move(context));
-  XHOST_TRY(XHOST_CUDA(cuEventCreate, &event->handle_, kCuEventDisableTiming));
+  auto event = std::make_shared<Event>(context);
+  if (std::lock_guard lock(context->mutex_); !context->spare_events_.empty()) {
+    event->handle_ = context->spare_events_.back();
+    context->spare_events_.pop_back();
+  }
+  if (!event->handle_) XHOST_TRY(XHOST_CUDA(cuEventCreate, &event->handle_, kCuEventDisableTiming));
   XHOST_TRY(XHOST_CUDA(cuEventRecord, event->handle_, stream));
   return event;
 }

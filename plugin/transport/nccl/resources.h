@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "transport/nccl/library.h"
+#include "transport/nccl/settings.h"
 
 namespace xhost::cuda {
 
@@ -22,13 +23,22 @@ class Context {
   };
 
   static Result<std::shared_ptr<Context>> Retain(int ordinal);
-  Context(CuDevice device, CuContext context) : device_(device), context_(context) {}
+  Context(CuDevice device, CuContext context, Settings settings)
+      : device_(device), context_(context), settings_(settings) {}
   Context(const Context&) = delete;
   ~Context();
 
+  CuDevice device() const { return device_; }
+  const Settings& settings() const { return settings_; }
+
  private:
+  friend class Event;
+
   CuDevice device_;
   CuContext context_;
+  const Settings settings_;
+  std::mutex mutex_;
+  std::vector<CuEvent> spare_events_;
 };
 
 // Creating and using these needs their context to be current; destroying them does not.
@@ -43,19 +53,27 @@ class Owned {
     (Driver().*kDestroy)(handle_);
   }
   Handle get() const { return handle_; }
-  const std::shared_ptr<Context>& context() const { return context_; }
 
  protected:
   std::shared_ptr<Context> context_;
   Handle handle_{};
 };
 
-class Event : public Owned<CuEvent, &DriverTable::cuEventDestroy_v2> {
+// The thread that keeps the deadlines drops events too, and must make no CUDA call. So they go back
+// to their context, for the next Record. A wait that is already on a stream does not mind that.
+class Event {
  public:
-  using Owned::Owned;
+  explicit Event(std::shared_ptr<Context> context) : context_(std::move(context)) {}
+  Event(const Event&) = delete;
+  ~Event();
   // Fires when the stream has passed all that is on it now.
   static Result<std::shared_ptr<Event>> Record(std::shared_ptr<Context> context, CuStream stream);
   Result<bool> Fired() const;
+  CuEvent get() const { return handle_; }
+
+ private:
+  std::shared_ptr<Context> context_;
+  CuEvent handle_ = nullptr;
 };
 
 class Stream : public Owned<CuStream, &DriverTable::cuStreamDestroy_v2> {

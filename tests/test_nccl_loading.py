@@ -1,0 +1,95 @@
+"""Finding NCCL, reading its settings, and what a user is told when it cannot be used."""
+
+import ctypes.util
+import json
+import os
+import pathlib
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+import jax_xhost
+import sim
+from harness import KIB, ROUTES, pattern
+from jax_xhost._runtime import _lifecycle
+from sim.build import library_dir
+
+CURE = "JAX_XHOST_STAGING=always"
+
+# A client without JAX, which would load the wheel's NCCL by itself.
+PROBE = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
+spec.loader.exec_module(native := importlib.util.module_from_spec(spec))
+print(native.probe("auto", None, None, 0))
+"""
+
+
+@pytest.fixture
+def pair(shared_group):
+    group = shared_group(ROUTES["nccl"], 2)
+    yield group
+    if not group.closed:
+        group.call(lambda me: sim.reset())
+
+
+@pytest.mark.skipif(bool(ctypes.util.find_library("nccl")), reason="the system has an NCCL")
+@pytest.mark.parametrize("beside", ["nothing", "the inner plugin", "this package"])
+def test_a_c_client_finds_the_wheels_nccl(tmp_path, beside):
+    def place(source, folder):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / source.name).write_bytes(source.read_bytes())
+        return tmp_path / folder / source.name
+
+    place(jax_xhost.pjrt.plugin_path(), "ours/jax_xhost")
+    native = place(pathlib.Path(jax_xhost._native.__file__), "ours/jax_xhost")
+    (tmp_path / "theirs/jax_plugins/xla_cuda13").mkdir(parents=True)
+    site = {"nothing": "elsewhere", "the inner plugin": "theirs", "this package": "ours"}[beside]
+    place(library_dir() / "libnccl.so.2", f"{site}/nvidia/nccl/lib")
+    env = {
+        "LD_LIBRARY_PATH": str(place(library_dir() / "libcuda.so.1", "driver").parent),
+        "JAX_XHOST_PJRT_PLUGIN": str(tmp_path / "theirs/jax_plugins/xla_cuda13/plugin.so"),
+    }
+    printed = subprocess.check_output([sys.executable, "-c", PROBE, native], env=os.environ | env)
+    nccl = json.loads(printed)["transports"]["nccl"]
+    assert nccl["available"] == (beside != "nothing"), nccl
+    assert nccl["available"] or ("libnccl.so.2" in nccl["reason"] and CURE in nccl["reason"])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("JAX_XHOST_NCCL_MAX_CTAS", ["0", "65", "8.5", "many"]),
+        ("JAX_XHOST_NCCL_COMMUNICATORS", ["-1", "99999999999", "4 each"]),
+        ("JAX_XHOST_NCCL_IDLE_SECONDS", ["0", "nan", "1,5"]),
+    ],
+)
+def test_a_bad_setting_is_named(name, values):
+    for value in values:
+        with mock.patch.dict(os.environ, {name: value}):
+            reason = _lifecycle.probe()["transports"]["nccl"]["reason"]
+        assert reason.startswith(f"{name} is '{value}'; use ")
+
+
+@pytest.mark.parametrize("function", ["ncclGetUniqueId", "ncclCommInitRankConfig", "ncclSend"])
+def test_an_nccl_that_fails_to_connect_points_both_ends_to_staging(pair, function):
+    @pair.run
+    def _(me):
+        if me.rank == 0:
+            sim.fail(function)
+        with pytest.raises(jax_xhost.TransferError, match=f"{function}.*{CURE}"):
+            me.move(pattern(KIB)).wait()
+
+
+def test_an_nccl_that_never_connects_points_to_staging(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        sim.cut_network()
+        values = pattern(KIB)
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        me.barrier()
+        with pytest.raises(jax_xhost.TransferError, match=CURE):
+            me.transfer(src, dst, tag="a new lane", timeout=1)
