@@ -122,16 +122,33 @@ def one_forward_one_backward(ahead: int) -> Iterator[tuple[str, int]]:
             yield "backward", i - ahead
 
 
+def warm_up(params: Params, stage: int, stages: int) -> None:
+    """On a GPU, a program's first run waits for posted receives. So run each one before any."""
+    here = activations_on(stage)
+    zeros = jnp.zeros(here.shape, here.dtype, device=here.sharding)
+    _, pullback = forward(params, zeros if stage > 0 else None, batch(0)[0])
+    dy = zeros if stage < stages - 1 else jnp.ones(())
+    grads, _ = backward(pullback, dy, jax.tree.map(jnp.zeros_like, params))
+    jax.block_until_ready(update(params, grads))
+    for first in range(max(stage - 1, 0), min(stage + 1, stages - 1)):
+        ends = [zeros if end == stage else activations_on(end) for end in (first, first + 1)]
+        jax_xhost.warm_up(*ends)
+        jax_xhost.warm_up(*reversed(ends))
+    if stages > 1:
+        jax_xhost.recycle(zeros)
+
+
 def train(stage: int, stages: int) -> list[float]:
     """Runs one stage. The last one returns each step's loss."""
     ahead = stages - 1 - stage
+    params = jax.device_put(initial_params(stage, stages), jax.local_devices()[0])
+    warm_up(params, stage, stages)
     # An input lives until its backward pass; one more buffer of each kind is being filled.
     before = Neighbour(stage - 1, depth=ahead + 2) if stage > 0 else None
     after = Neighbour(stage + 1, depth=2) if ahead else None
-    params = jax.device_put(initial_params(stage, stages), jax.local_devices()[0])
     losses = []
     for step in range(STEPS):
-        tokens, grads, saved, loss = batch(step), jax.tree.map(jnp.zeros_like, params), {}, 0.0
+        tokens, grads, saved, ys = batch(step), jax.tree.map(jnp.zeros_like, params), {}, []
         for direction, i in one_forward_one_backward(ahead):
             if direction == "forward":
                 x = before.receive() if before else None
@@ -140,7 +157,7 @@ def train(stage: int, stages: int) -> list[float]:
                 if after:
                     after.send(y)
                 else:
-                    loss += y / MICROBATCHES
+                    ys.append(y)
             else:
                 x, pullback = saved.pop(i)
                 dy = after.receive() if after else jnp.ones(())
@@ -151,7 +168,7 @@ def train(stage: int, stages: int) -> list[float]:
                     before.recycle(x)
                     before.send(dx)
         params = update(params, grads)
-        losses.append(float(loss))
+        losses.append(sum(map(float, ys)) / MICROBATCHES)
     jax_xhost.synchronize()
     for name, neighbour in ("activations", before), ("gradients", after):
         if neighbour:
