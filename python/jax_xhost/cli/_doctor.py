@@ -8,14 +8,15 @@ from typing import Any
 import jax
 
 import jax_xhost
-from jax_xhost.cli import _machine
+from jax_xhost._base import _settings
+from jax_xhost.cli import _gpus, _machine
 from jax_xhost.cli._arguments import KIB, MIB, add_platform
-from jax_xhost.cli._launcher import Job, function
+from jax_xhost.cli._launcher import QUEUES, QUEUES_VARIABLE, Job, function
 from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case
 
-SUMMARY = "show versions, the interface and the transports, then test two local processes"
+SUMMARY = "show versions, transports and the way of each kind of array, then test two processes"
 
 _SELF_TEST_SECONDS = 120
 
@@ -27,38 +28,82 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     for name, value in _machine.describe().items():
         _show(name, value)
-    settings = [
+    variables = [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
         if name.startswith("JAX_XHOST_") and "SECRET" not in name
     ]
-    _show("settings", " ".join(settings) or "the defaults")
+    _show("settings", " ".join(variables) or "the defaults")
     found = _machine.check_settings()
     _show("library", f"wire protocol {found['protocol']}, extension ABI {found['abi']}")
     _show("interface", f"{found['interface']} ({found['address']})")
     transports: dict[str, Any] = found["transports"]
+    gpus = _gpus.inspect() if args.platform == "cuda" else None
+    if gpus:
+        _show("gpus", ", ".join(gpus.names) or f"none: {gpus.obstacle}")
+        # Only a process that has started JAX's GPU backend can tell which NCCL a job would get.
+        transports["nccl"] = gpus.nccl or transports["nccl"]
     for name, state in transports.items():
         _show(name, f"{'available' if state['available'] else 'unavailable'}: {state['reason']}")
+    _show("queues", _queues())
+    settings = _settings.current()
+    for kind, way in _ways(settings, transports["nccl"]["available"]).items():
+        _show("arrays", f"{kind}: {way}")
 
-    wanted = ["shm", "tcp"] if args.platform == "cpu" else ["nccl"]
-    # Only a process that has started JAX's GPU backend can tell whether NCCL is there.
-    tested = [name for name in wanted if name == "nccl" or transports[name]["available"]]
-    passed = [_self_test(name, args.platform) for name in tested]
-    if not passed:
+    if gpus is None:
+        tested = [name for name in ("shm", "tcp") if transports[name]["available"]]
+    else:
+        tested = ["staged"] if settings.staging == "always" else ["nccl", "staged"]
+    if not tested:
         _show("self-test", "FAILED: no transport is available")
-    return 0 if passed and all(passed) else 1
+        return 1
+    if gpus and not gpus.names:
+        _show("self-test", f"{tested[0]}: FAILED, there is no GPU to test")
+        return 1
+    passed = [_self_test(name, len(gpus.names) if gpus else 0) for name in tested]
+    return 0 if all(passed) else 1
+
+
+def _queues() -> str:
+    value = os.environ.get(QUEUES_VARIABLE, "").strip()
+    if value.isdecimal() and int(value) >= QUEUES:
+        return f"{QUEUES_VARIABLE} is {value}, which is enough"
+    return (
+        f"{QUEUES_VARIABLE} is {repr(value) if value else 'not set'}: on GPUs, set it to {QUEUES}, "
+        f"or a waiting receive can hold up unrelated work"
+    )
+
+
+def _ways(settings: _settings.Settings, has_nccl: bool) -> dict[str, str]:
+    """The way that each kind of array takes to another process, and why."""
+    host = "shm on one host and tcp between hosts"
+    host = host if settings.transport == "auto" else settings.transport
+    staged = f"staged through host memory, then over {host}"
+    if settings.staging == "always":
+        return {"every kind": f"{staged}, because JAX_XHOST_STAGING is 'always'"}
+    return {
+        "CPU": f"directly over {host}, because they are in host memory already",
+        "CUDA to CUDA": (
+            "over NCCL, because both sides are in the memory kind 'device'"
+            if has_nccl
+            else "an error, because NCCL is unavailable; JAX_XHOST_STAGING=always stages them"
+        ),
+        "CUDA to or from any other kind": f"{staged}, because NCCL needs a GPU on both sides",
+        "GPU host memory, TPU, other plugins": f"{staged}, because no transport reaches them",
+    }
 
 
 def _show(name: str, value: str) -> None:
     print(f"{name:<11}{value}", flush=True)
 
 
-def _self_test(transport: str, platform: str) -> bool:
+def _self_test(transport: str, gpus: int) -> bool:
     lines: list[str] = []
     with Job(
         function(exchange, transport),
         2,
-        env={"JAX_PLATFORMS": platform},
+        env=_gpus.ENVIRONMENT if gpus else {"JAX_PLATFORMS": "cpu"},
+        wrapper=lambda index: _gpus.share_one(index) if gpus == 1 else (),
         output=lambda index, line, _: lines.append(f"  [{index}] {line}"),
     ) as job:
         failure = job.wait(_SELF_TEST_SECONDS)
@@ -75,7 +120,10 @@ def _self_test(transport: str, platform: str) -> bool:
 def exchange(transport: str) -> None:
     """Swaps a few arrays with the other process. Exits with the reason if anything is amiss."""
     jax.distributed.initialize()
-    jax_xhost.configure(transport="auto" if transport == "nccl" else transport)
+    if transport == "staged":
+        jax_xhost.configure(staging="always")
+    elif transport != "nccl":
+        jax_xhost.configure(transport=transport)
     me = Ranks().rank
     peer = 1 - me
     case = Case(((), (KIB,), (3, MIB)))
@@ -91,5 +139,7 @@ def exchange(transport: str) -> None:
         sys.exit(f"{wrong} elements arrived wrong")
     if [array.unsafe_buffer_pointer() for array in received] != pointers:
         sys.exit("the arrays did not land in the destinations' memory")
-    if (used := jax_xhost.stats()["transports"][peer]) != transport:
+    stats = jax_xhost.stats()
+    used = stats["transports"][peer]
+    if not (stats["staged"] if transport == "staged" else used == transport):
         sys.exit(f"the bytes went over {used}, not {transport}")

@@ -17,6 +17,8 @@ from typing import IO, Any, NamedTuple, Self
 
 LOOPBACK = "127.0.0.1"
 INTERRUPTED = 128 + signal.SIGINT
+# A GPU's streams share this many hardware queues, and a waiting receive holds up its whole queue.
+QUEUES_VARIABLE, QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS", 32
 
 # How long processes get to end by themselves after a failure, and again after SIGTERM (which
 # JAX catches). Longer lets more exit handlers finish; shorter gives the prompt back sooner.
@@ -216,7 +218,7 @@ class Job:
 
 
 def _environment(extra: Mapping[str, str], devices: int | None, host: str) -> dict[str, str]:
-    env = {**os.environ, "PYTHONUNBUFFERED": "1", **extra}
+    env = {QUEUES_VARIABLE: str(QUEUES), **os.environ, "PYTHONUNBUFFERED": "1", **extra}
     if devices is not None:
         env["JAX_NUM_CPU_DEVICES"] = str(devices)
     if env.keys() & {"grpc_proxy", "https_proxy", "http_proxy"}:
