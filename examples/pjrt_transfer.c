@@ -139,7 +139,15 @@ static void load(const char* plugin_path) {
 }
 
 static JaxXhost_Session* open_session(int process) {
-  PJRT_CALL(create, PJRT_Client_Create, .kv_put_callback = store_put, .kv_get_callback = store_get);
+  /* The CUDA plugin would take most of a GPU's memory, and both processes use the first one. */
+  const PJRT_NamedValue option = {.struct_size = sizeof option,
+                                  .name = "preallocate",
+                                  .name_size = strlen("preallocate"),
+                                  .type = PJRT_NamedValue_kBool,
+                                  .bool_value = false,
+                                  .value_size = 1};
+  PJRT_CALL(create, PJRT_Client_Create, .create_options = &option, .num_options = 1,
+            .kv_put_callback = store_put, .kv_get_callback = store_get);
   client = create.client;
   PJRT_CALL(devices, PJRT_Client_AddressableDevices, .client = client);
   device = devices.addressable_devices[0];

@@ -105,7 +105,16 @@ def visible_gpus():
 def gpu_environment(rank, processes, devices):
     """Gives a rank up to `devices` GPUs of its own, or a share of one when there are too few."""
     gpus = visible_gpus()
-    env = {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = {
+        "JAX_PLATFORMS": "cuda,cpu",
+        "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+        # A pool that grows can wait for a pending receive, so it is made at once, and small.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.08"),
+        # Tuning takes long and synchronises the device, and its shared form waits for all ranks.
+        "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false "
+        + os.environ.get("XLA_FLAGS", ""),
+    }
     each = min(devices, len(gpus) // processes)
     if each:
         return env | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank * each : (rank + 1) * each])}
