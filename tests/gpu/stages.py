@@ -31,7 +31,7 @@ def _shortened(data, size):
 
 
 def _execute(command, seconds, env, log):
-    """Returns the exit status, or None if time ran out. Nothing that it started lives on."""
+    """Returns the exit status, or None if time ran out. Its process group ends with it."""
     process = subprocess.Popen(
         command,
         env=env,

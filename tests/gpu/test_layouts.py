@@ -5,7 +5,7 @@ import pytest
 
 from harness import assert_equal, over, pattern, pointers
 
-pytestmark = over("nccl")
+pytestmark = over("shm", "nccl", "link")
 
 
 @pytest.mark.parametrize("name", ["bool", "int4", "uint4", "int2", "float4_e2m1fn", "float8_e5m2"])

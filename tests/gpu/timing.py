@@ -2,6 +2,7 @@
 
 import sys
 
+import jax_xhost
 import sim
 from harness.routes import ROUTES, gpu_environment
 from jax_xhost import cli
@@ -11,6 +12,7 @@ from jax_xhost.cli._launcher import Job, finish, print_results, script
 def measure(route, methods):
     if route.simulated:
         sim.install()
+    jax_xhost.configure(staging="always" if route.staged else "auto")
     sizes = "1KiB,1MiB" if route.simulated else "1KiB,1MiB,16MiB,256MiB"
     options = f"--workloads sweep --methods {methods} --sizes {sizes} --rounds 3"
     return cli.main(["bench", "--distributed", *options.split()])

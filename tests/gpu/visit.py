@@ -11,6 +11,7 @@ import importlib.util
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -124,4 +125,6 @@ def main(argv):
 
 
 if __name__ == "__main__":
+    for number in signal.SIGINT, signal.SIGTERM:  # So that the running stage is ended too.
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     sys.exit(main(sys.argv[1:]))
