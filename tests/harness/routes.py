@@ -110,7 +110,8 @@ def gpu_environment(rank, processes, devices):
         "CUDA_DEVICE_MAX_CONNECTIONS": "32",
         # A pool that grows can wait for a pending receive, so it is made at once, and small.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.08"),
+        "XLA_CLIENT_MEM_FRACTION": "0.08",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "",  # Its older name, which JAX refuses beside it.
         # Tuning takes long and synchronises the device, and its shared form waits for all ranks.
         "XLA_FLAGS": "--xla_gpu_autotune_level=0 --xla_gpu_shard_autotuning=false "
         + os.environ.get("XLA_FLAGS", ""),

@@ -24,8 +24,8 @@ void Lane::Hear(const Word& word, Time now) {
     state_ = kReady;
     last_used_ = now;
   } else if (state_ == kIdle && !join_ && word.kind == Word::kJoin) {
-    join_ =
-        word;  // Without waiting for a call here, or a ring of first sends would wait in a circle.
+    // Without waiting for a call here, or a ring of first sends would wait in a circle.
+    join_ = word;
   } else if (state_ == kIdle && !join_ && context_ && word.kind == Word::kWanted) {
     if (Failure failure = Invite()) Abort(SuggestStaging(*failure));
   }

@@ -42,8 +42,7 @@ std::vector<std::string> WheelFolders() {
   return folders;
 }
 
-Result<int> LoadOnce() {
-  XHOST_ASSIGN(libcuda, Open("libcuda.so.1", {}, "install the NVIDIA driver"));
+Result<int> LoadOnce(void* libcuda) {
   XHOST_ASSIGN(libnccl, Open("libnccl.so.2", WheelFolders(), "install jax[cuda12] or jax[cuda13]"));
 #define XHOST_RESOLVE(table, library, name)                                   \
   table.name = reinterpret_cast<decltype(table.name)>(dlsym(library, #name)); \
@@ -70,7 +69,8 @@ Result<int> Load() {
   if (auto settings = ReadSettings(); !settings) return settings.error();
   std::lock_guard lock(mutex);
   if (version == 0) {  // A failure is not remembered: its cause may have been cured.
-    Result<int> loaded = LoadOnce();
+    XHOST_ASSIGN(libcuda, Open("libcuda.so.1", {}, "install the NVIDIA driver"));
+    Result<int> loaded = LoadOnce(libcuda);
     if (!loaded) return SuggestStaging(loaded.error());
     version = *loaded;
   }
