@@ -1,5 +1,6 @@
 """What `jax-xhost doctor` says about GPUs, and about the way that each kind of array takes."""
 
+import importlib.util
 import os
 import re
 import subprocess
@@ -45,6 +46,7 @@ def test_no_gpu_gives_a_diagnosis_and_no_traceback():
     assert re.search("^gpus +none: .*(no NVIDIA driver|CUDA_VISIBLE_DEVICES)", done.stdout, re.M)
 
 
+@pytest.mark.skipif(bool(importlib.util.find_spec("jax_plugins")), reason="JAX has a plugin")
 def test_a_driver_without_jaxs_plugin_is_told_apart():
     with mock.patch.dict(os.environ, sim.environment()):
         assert "JAX has no CUDA plugin" in _gpus.inspect().obstacle

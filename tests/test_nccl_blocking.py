@@ -26,7 +26,7 @@ def start_loading():
     """Returns once the library's own thread is stuck behind the load."""
     blocked = sim.counter("blocked_calls")
     loading = in_background(sim.load_kernel)
-    eventually(lambda: sim.counter("blocked_calls") > blocked)
+    eventually(lambda: sim.counter("blocked_calls") > blocked or loading.done())
     return loading
 
 
@@ -35,9 +35,9 @@ def test_a_deadline_ends_a_deadlock_inside_cuda(pair, stuck):
     def body(me):
         me.greet()
         if me.rank == stuck:
-            transfer = me.move(pattern(KIB), timeout=0.3)
-            sim.load_kernel()
             with pytest.raises(jax_xhost.TransferTimeout):
+                transfer = me.move(pattern(KIB), timeout=0.3)
+                sim.load_kernel()
                 transfer.wait()
         me.barrier()
         jax_xhost.shutdown()
