@@ -3,27 +3,30 @@
 import ctypes.util
 import json
 import os
-import pathlib
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
 
 import jax_xhost
 import sim
+from abi import cc, run
 from harness import KIB, ROUTES, pattern
 from jax_xhost._runtime import _lifecycle
 from sim.build import library_dir
 
 CURE = "JAX_XHOST_STAGING=always"
 
-# A client without JAX, which would load the wheel's NCCL by itself.
-PROBE = """
-import importlib.util, sys
-spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
-spec.loader.exec_module(native := importlib.util.module_from_spec(spec))
-print(native.probe("auto", None, None, 0))
+# JAX would load the wheel's NCCL by itself.
+CLIENT = """
+#include <jax_xhost/extension.h>
+#include <stdio.h>
+
+static void show(void* file, JaxXhost_Bytes json) { fwrite(json.data, 1, json.size, file); }
+
+int main(void) {
+  JaxXhost_Session_Create_Args args = {.struct_size = sizeof args};
+  return JaxXhost_GetExtension()->Probe(&args, show, stdout) != NULL;
+}
 """
 
 
@@ -43,8 +46,10 @@ def test_a_c_client_finds_the_wheels_nccl(tmp_path, beside):
         (tmp_path / folder / source.name).write_bytes(source.read_bytes())
         return tmp_path / folder / source.name
 
-    place(jax_xhost.pjrt.plugin_path(), "ours/jax_xhost")
-    native = place(pathlib.Path(jax_xhost._native.__file__), "ours/jax_xhost")
+    plugin, client = place(jax_xhost.pjrt.plugin_path(), "ours/jax_xhost"), tmp_path / "client"
+    (source := tmp_path / "client.c").write_text(CLIENT)
+    linking = (plugin, f"-Wl,-rpath,{plugin.parent}")
+    cc(f"-I{jax_xhost.pjrt.include_dir()}", source, *linking, "-o", client)
     (tmp_path / "theirs/jax_plugins/xla_cuda13").mkdir(parents=True)
     site = {"nothing": "elsewhere", "the inner plugin": "theirs", "this package": "ours"}[beside]
     place(library_dir() / "libnccl.so.2", f"{site}/nvidia/nccl/lib")
@@ -52,8 +57,7 @@ def test_a_c_client_finds_the_wheels_nccl(tmp_path, beside):
         "LD_LIBRARY_PATH": str(place(library_dir() / "libcuda.so.1", "driver").parent),
         "JAX_XHOST_PJRT_PLUGIN": str(tmp_path / "theirs/jax_plugins/xla_cuda13/plugin.so"),
     }
-    printed = subprocess.check_output([sys.executable, "-c", PROBE, native], env=os.environ | env)
-    nccl = json.loads(printed)["transports"]["nccl"]
+    nccl = json.loads(run(client, env=env))["transports"]["nccl"]
     assert nccl["available"] == (beside != "nothing"), nccl
     assert nccl["available"] or ("libnccl.so.2" in nccl["reason"] and CURE in nccl["reason"])
 
