@@ -82,6 +82,11 @@ def test_each_kind_of_array_has_a_way_and_a_reason(doctor, has_nccl):
     assert tested == [("nccl", 1), ("staged", 1)]
 
 
+def test_encryption_takes_gpu_arrays_off_nccl_between_hosts(doctor):
+    printed, _ = doctor(JAX_XHOST_ENCRYPT="1")
+    assert "CUDA to CUDA: staged between hosts, because NCCL cannot encrypt" in printed
+
+
 def test_with_staging_always_nothing_takes_nccl(doctor):
     with mock.patch.object(_gpus, "inspect", return_value=_gpus.Gpus(["one", "two"])):
         printed, tested = doctor("--platform", "cuda", JAX_XHOST_STAGING="always")

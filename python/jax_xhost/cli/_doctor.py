@@ -81,13 +81,16 @@ def _ways(settings: _settings.Settings, has_nccl: bool) -> dict[str, str]:
     staged = f"staged through host memory, then over {host}"
     if settings.staging == "always":
         return {"every kind": f"{staged}, because JAX_XHOST_STAGING is 'always'"}
+    on_gpus = (
+        "over NCCL, because both sides are in the memory kind 'device'"
+        if has_nccl
+        else "an error, because NCCL is unavailable; JAX_XHOST_STAGING=always stages them"
+    )
+    if settings.encrypt:
+        on_gpus = f"staged between hosts, because NCCL cannot encrypt; on one host {on_gpus}"
     return {
         "CPU": f"directly over {host}, because they are in host memory already",
-        "CUDA to CUDA": (
-            "over NCCL, because both sides are in the memory kind 'device'"
-            if has_nccl
-            else "an error, because NCCL is unavailable; JAX_XHOST_STAGING=always stages them"
-        ),
+        "CUDA to CUDA": on_gpus,
         "CUDA to or from any other kind": f"{staged}, because NCCL needs a GPU on both sides",
         "GPU host memory, TPU, other plugins": f"{staged}, because no transport reaches them",
     }
