@@ -16,6 +16,8 @@ namespace {
 // These bound what strangers can tie up. A real peer that is dropped dials again.
 constexpr Duration kGreetingTime = 10s;
 constexpr size_t kMaxGuests = 128;
+// A peer that finds time to dial this often, over 2 s, would have answered a Hello that it had got.
+constexpr int kMaxWins = 12;
 
 }  // namespace
 
@@ -139,8 +141,11 @@ void Connector::Admit(Incoming& guest) {
     return;
   }
 
-  // A dial that has not got as far as its Hello may be stuck at a firewall, and yields.
-  auto wins = [&](const Outgoing& dial) { return dial.peer == hello.from && dial.greeted; };
+  // A dial that has not got as far as its Hello may be stuck at a firewall, and yields. So in the
+  // end does one that has reached somebody else, who stays silent.
+  auto wins = [&](Outgoing& dial) {
+    return dial.peer == hello.from && dial.greeted && ++dial.wins <= kMaxWins;
+  };
   if (contact.connected || (options_.rank < hello.from && std::ranges::any_of(outgoing_, wins))) {
     guest.Say(kCrossed);
     return;

@@ -63,6 +63,7 @@ class Connector {
     std::optional<SharedRings> rings;
     bool reached = false;
     bool greeted = false;
+    int wins = 0;  // Over dials of the peer.
     Magic answer{};
     size_t got = 0;
   };

@@ -108,6 +108,21 @@ TEST(Handshake, EitherEndMayBeTheOnlyOneThatCanDial) {
   }
 }
 
+TEST(Handshake, ADialThatReachesASilentStrangerYields) {
+  MemoryStore store;
+  Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "127.0.0.3"});
+  Address advertised = *Address::Parse("127.0.0.3", CardOf(store, 1).address.port());
+  Result<Fd> stranger = Listen(advertised);
+  ASSERT_TRUE(stranger);
+  Bytes source = "x", target = "-";
+  Event send = a.Send(1, source);
+  ASSERT_TRUE(Ready(*stranger, POLLIN));
+  Fd silent = Accept(*stranger);
+  ASSERT_TRUE(Ready(silent, POLLIN));
+  EXPECT_TRUE(Ok(b.Receive(0, target).Wait()));
+  EXPECT_TRUE(Ok(send.Wait()));
+}
+
 TEST(Handshake, APeerElsewhereThatKeepsRefusingIsGivenUp) {
   MemoryStore store;
   Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "127.0.0.3"});
