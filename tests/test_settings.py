@@ -9,7 +9,7 @@ import pytest
 
 import jax_xhost
 from harness import assert_equal, captured_logs, over, pattern, stopwatch
-from harness.network import free_ports, needs_ipv6
+from harness.network import answer_to, free_ports, needs_ipv6
 from jax_xhost._base import _settings
 
 VALUES = pattern(8)
@@ -116,6 +116,7 @@ def test_fixed_ports_are_shared_out_used_again_at_once_and_can_run_out(pair):
             me.greet()
             port = int(jax_xhost.stats()["listen_address"].rsplit(":", 1)[1])
             assert sorted(me.gather(port).values()) == sorted(ports)
+            answer_to(f"127.0.0.1:{port}", b"?")  # Whoever hangs up first is left in TIME_WAIT.
             jax_xhost.shutdown()
             me.barrier()
 

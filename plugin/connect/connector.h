@@ -55,7 +55,7 @@ class Connector {
     std::string no_shm;  // Why not, once that is known.
     Time retry_at{};
     Duration pause = 10ms;
-    std::optional<Time> refused_since;
+    Time give_up_at = Time::max();  // Set while it refuses us.
   };
   struct Outgoing : Line {
     int peer;
@@ -86,7 +86,6 @@ class Connector {
   bool Greet(Outgoing& dial);
   void OnAnswer(Outgoing& dial);
   void DialFailed(const Outgoing& dial, int error, const std::string& detail = "");
-  bool MeansItHasEnded(Contact& contact, int error);
   std::string Attempts(const Contact& contact) const;
   std::string Obstacle(const std::string& attempts) const;
   void GiveUp(int peer, std::string why);

@@ -163,19 +163,6 @@ void Connector::OnAnswer(Outgoing& dial) {
   }
 }
 
-// Of a failed dial over TCP.
-bool Connector::MeansItHasEnded(Contact& contact, int error) {
-  const Card& card = *contact.card;
-  bool here = card.host_id == listeners_.card.host_id, as_bound = card.advertised.empty();
-  // Its loopback is not ours, so that refusal was not its own.
-  if (error != ECONNREFUSED || (!here && as_bound && card.address.loopback())) {
-    contact.refused_since.reset();
-    return false;
-  }
-  if (!contact.refused_since) contact.refused_since = Clock::now();
-  return (here && as_bound) || Clock::now() >= *contact.refused_since + kRefusalGrace;
-}
-
 void Connector::DialFailed(const Outgoing& dial, int error, const std::string& detail) {
   Contact& contact = contacts_[dial.peer];
   std::string why = error == EACCES  ? "a firewall refuses it"
@@ -197,14 +184,22 @@ void Connector::DialFailed(const Outgoing& dial, int error, const std::string& d
   if (error == ECONNRESET) directory_.Want(dial.peer);
   contact.targets[0].outcome = why;
   std::string attempts = Attempts(contact);
-  std::ranges::rotate(contact.targets, contact.targets.begin() + 1);
-  if (!MeansItHasEnded(contact, error)) {
-    return events_.Unreachable(dial.peer, Obstacle(attempts), false);
+  std::rotate(contact.targets.begin(), contact.targets.begin() + 1, contact.targets.end());
+
+  const Card& card = *contact.card;
+  bool here = card.host_id == listeners_.card.host_id, as_bound = card.advertised.empty();
+  // Another host's loopback is not ours, so a refusal there was not the peer's.
+  bool refused = error == ECONNREFUSED && (here || !as_bound || !card.address.loopback());
+  if (!refused) contact.give_up_at = Time::max();
+  if (refused) contact.give_up_at = std::min(contact.give_up_at, Clock::now() + kRefusalGrace);
+  constexpr char kEnded[] = "; it has exited, been killed or called shutdown()";
+  if (refused && here && as_bound) {
+    GiveUp(dial.peer, attempts + kEnded);
+  } else if (Clock::now() >= contact.give_up_at) {
+    GiveUp(dial.peer, Obstacle(attempts + kEnded + ", or is not at that address"));
+  } else {
+    events_.Unreachable(dial.peer, Obstacle(attempts), false);
   }
-  attempts += "; it has exited, been killed or called shutdown()";
-  bool certain =
-      contact.card->host_id == listeners_.card.host_id && contact.card->advertised.empty();
-  GiveUp(dial.peer, certain ? attempts : Obstacle(attempts + ", or is not at that address"));
 }
 
 }  // namespace xhost

@@ -123,6 +123,18 @@ TEST(Handshake, ADialThatReachesASilentStrangerYields) {
   EXPECT_TRUE(Ok(send.Wait()));
 }
 
+TEST(Handshake, ANameThatDoesNotResolveIsNoEndYet) {
+  MemoryStore store;
+  // With its empty label, it is refused before any name server is asked.
+  Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "no..name"});
+  Bytes source = "x", target = "-";
+  Event send = a.Send(1, source);
+  EXPECT_TRUE(Failed(a.Send(1, source, {.tag = "hasty", .timeout = 1}).Wait(), JaxXhost_Timeout,
+                     "cannot resolve 'no..name'"));
+  EXPECT_TRUE(Ok(b.Receive(0, target).Wait()));
+  EXPECT_TRUE(Ok(send.Wait()));
+}
+
 TEST(Handshake, APeerElsewhereThatKeepsRefusingIsGivenUp) {
   MemoryStore store;
   Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "127.0.0.3"});
