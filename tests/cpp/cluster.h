@@ -147,8 +147,9 @@ class Cluster : public testing::TestWithParam<Network> {
   Session* const all[3] = {&a, &b, &c};
 };
 
+// The encrypted one has stripes too.
 #define ON_EVERY_NETWORK(Suite) \
   using Suite = Cluster;        \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(kShm, kTcp, kStriped, kEncrypted))
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(kShm, kTcp, kEncrypted))
 
 }  // namespace xhost::test
