@@ -90,7 +90,8 @@ class Engine final : Connector::Events, TransportEvents {
   void AdvanceLocal(Call& call, Message& local);
   void CheckDeadlines(Time now);
 
-  // engine_life.cc: closing.
+  // engine_life.cc: opening and closing.
+  Failure OpenRdma();
   void CancelPending(bool all);
   bool AllReleased() const;
 

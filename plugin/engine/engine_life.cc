@@ -49,6 +49,7 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
                                             std::move(waker), std::move(thread_alarm),
                                             std::move(caller_alarm), std::move(epoll)));
   if (engine->options_.size > 1) {
+    if (engine->options_.transport == "rdma") XHOST_TRY(engine->OpenRdma());
     XHOST_ASSIGN(listeners, Listeners::Open(engine->options_));
     XHOST_ASSIGN(connector_waker, Waker::Create());
     engine->listen_address_ = listeners.card.address.ToString();
@@ -60,6 +61,19 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
   }
   engine->thread_ = StartThread("xhost-engine", [self = engine.get()] { self->Run(); });
   return engine;
+}
+
+Failure Engine::OpenRdma() {
+  XHOST_ASSIGN(chosen, ChooseInterface(options_.interface, options_.route_to));
+  XHOST_ASSIGN(fabric, rdma::OpenFabric(chosen.address.host(), options_.size - 1));
+  if (fabric->software && !std::getenv("FI_PROVIDER")) {
+    Log(JaxXhost_NoticeWarning,
+        "libfabric found no RDMA device, so the rdma transport runs in software, more slowly than "
+        "tcp. Set FI_PROVIDER=tcp if that is intended");
+  }
+  Log(JaxXhost_NoticeDebug, "rdma: " + fabric->description);
+  services_.rdma.emplace(std::move(fabric), static_cast<TransportEvents&>(*this));
+  return {};
 }
 
 Engine::~Engine() { Close(); }
@@ -124,6 +138,7 @@ void Engine::Close() {
     });
     for (auto& [rank, peer] : peers_) peer.Lose(Closing());
     connected_.clear();
+    services_.rdma.reset();
     Propagate();
     closed_ = true;
     driving.Resign();

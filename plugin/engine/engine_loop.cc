@@ -24,6 +24,9 @@ constexpr Duration kNap = 8ms;
 constexpr Duration kCallerPatience = 10ms;
 // With only rings to read, the sockets matter just for a peer's death.
 constexpr Duration kSocketInterval = 200us;
+// A busy fabric wakes nobody, so a sleeper looks at it, less often the longer nothing has moved.
+constexpr Duration kShortestFabricNap = 50us;
+constexpr Duration kLongestFabricNap = 4ms;
 
 }  // namespace
 
@@ -47,11 +50,16 @@ bool Engine::Poll(bool look_at_sockets) {
   bool progress = inbox_.RunAll();
   for (Peer* peer : connected_) progress |= peer->connected() && peer->Pump(now);
   if (progress) std::erase_if(connected_, [](Peer* peer) { return !peer->connected(); });
+  if (services_.rdma && services_.rdma->Poll(now)) {
+    progress = true;
+    Flush();
+  }
   if (local_.busy()) {
     progress = true;
     std::shared_ptr<Parcel> parcel = local_.Poll();
     if (Message* message = parcel ? ledger_.Find(parcel->ticket) : nullptr) {
-      parcel->moved == parcel->payload.size() ? ledger_.End(*message) : ledger_.Touch(*message->call);
+      parcel->moved == parcel->payload.size() ? ledger_.End(*message)
+                                              : ledger_.Touch(*message->call);
     }
   }
   if (now >= next_deadline_) CheckDeadlines(now);
@@ -66,7 +74,7 @@ void Engine::Flush() {
 }
 
 bool Engine::HasWorkNow() const {
-  return local_.busy() ||
+  return local_.busy() || (services_.rdma && services_.rdma->busy()) ||
          std::ranges::any_of(connected_, [](const Peer* p) { return p->connection().busy(); });
 }
 
@@ -125,9 +133,15 @@ void Engine::Sleep(Lock& lock, Bed& bed, Time until) {
         until = std::min(until, Clock::now() + kNap);
       }
     }
+    Duration nap = std::chrono::milliseconds(MillisecondsUntil(until));
+    if (services_.rdma && services_.rdma->busy()) {
+      Duration quiet = Clock::now() - last_progress_;
+      nap = std::min(nap, std::clamp(quiet / 8, kShortestFabricNap, kLongestFabricNap));
+    }
+    timespec limit{nap / 1s, nap % 1s / 1ns};
     bed.taken = bed.asleep = true;
     lock.unlock();
-    poll(watched, std::size(watched), until == Time::max() ? -1 : MillisecondsUntil(until));
+    ppoll(watched, std::size(watched), &limit, nullptr);
     lock.lock();
     if (!std::exchange(bed.asleep, false)) bed.alarm.Reset();
     bed.taken = false;

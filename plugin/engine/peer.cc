@@ -2,6 +2,13 @@
 
 namespace xhost {
 
+Peer::Peer(Services& services, int rank) : services_(services), rank_(rank) {
+  if (!services_.rdma) return;
+  // Ahead of every offer, so that a sender knows the way before it has anything to send.
+  Send(FrameKind::kFabric, 0, services_.rdma->fabric->dialect);
+  fabric_ = kProposed;
+}
+
 void Peer::Attach(std::unique_ptr<Stream> stream, int stripes) {
   host_transport_ = stream->traits().name;
   if (!stream->traits().polled) stripes_to_ask_for_ = std::min(stripes, services_.options.stripes);
@@ -16,6 +23,10 @@ void Peer::Lose(Error error) {
   services_.stripes.DropPeer(rank_);
   sender_.FailAll(*lost_);
   receiver_.FailAll(*lost_);
+  if (fabric_ == kAgreed) {
+    services_.rdma->granter.DropPeer(rank_);
+    services_.rdma->reader.DropPeer(rank_);
+  }
   for (Message* message : std::exchange(connecting_, {})) End(*message, lost_);
   if (uses_device_) services_.device().DropPeer(rank_, *lost_);
   services_.notices.Post({JaxXhost_NoticePeerLost, rank_, lost_->message});
@@ -55,6 +66,12 @@ void Peer::Examine(Message& message) {
 }
 
 void Peer::Fail(Message& message, Error error) {
+  if (error.code == JaxXhost_Timeout && fabric_ == kAgreed && !lost_ &&
+      services_.rdma->reader.stuck(rank_)) {
+    error.message += Cat(". RDMA has no connection to ", name(),
+                         ": unless that is stopped, check that the two devices reach each other (",
+                         services_.rdma->fabric->description, ")");
+  }
   error = MakeError(std::move(error));
   if (message.parcel->connect_only) {
     connecting_.remove(&message);
@@ -104,6 +121,8 @@ void Peer::Launch(Message& message) {
     // The main connection finds receives by itself.
     if (!large || services_.options.stripes == 0) return;
     transport = &services_.stripes;
+  } else if (fabric_ == kAgreed) {
+    transport = &services_.rdma->granter;
   } else if (large && message.peer_takes_stripes && !parcel.payload.NeedsSpill(0)) {
     if (stripes_to_ask_for_) services_.want_stripes(rank_, std::exchange(stripes_to_ask_for_, 0));
     if (services_.stripes.TrySend(message.parcel, 0)) {
@@ -162,6 +181,9 @@ Failure Peer::OnConfirmed(uint64_t id, uint64_t bytes) {
   if (!message) return {};
   if (message->terms.cuda) {
     message->parcel->confirmed = bytes;
+  } else if (fabric_ == kAgreed && message->orphan) {  // Nobody reads what is to be thrown away.
+    message->parcel->confirmed += bytes;
+    traffic_->in.Beat();
   } else {
     XHOST_TRY(Confirm(*message->parcel, bytes));
   }
@@ -219,6 +241,13 @@ Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
       if (services_.options.cuda_ordinals.empty()) return {};  // Its transfer will not agree.
       uses_device_ = true;
       return services_.device().OnPeerBytes(rank_, bytes);
+    case FrameKind::kFabric:
+      return OnFabric(bytes);
+    case FrameKind::kSource:
+    case FrameKind::kGrant:
+    case FrameKind::kTaken:
+    case FrameKind::kDropped:
+      return OnRdmaFrame(header, bytes);
     case FrameKind::kGoodbye:
       said_goodbye_ = true;
       return Error{JaxXhost_PeerFailed, "goodbye"};

@@ -4,6 +4,7 @@
 #include "engine/notices.h"
 #include "engine/receiver.h"
 #include "engine/sender.h"
+#include "transport/rdma/rdma.h"
 #include "transport/stripes.h"
 
 namespace xhost {
@@ -17,12 +18,13 @@ struct Services {
   std::function<DeviceTransport&()> device;  // Starts it at first use.
   std::function<void(int peer, int count)> want_stripes;
   std::atomic<bool> troubled{false};
+  std::optional<rdma::Rdma> rdma;  // If the transport is set to that.
 };
 
 // Guarded by the engine's lock.
 class Peer final : PeerServices, Connection::Handler {
  public:
-  Peer(Services& services, int rank) : services_(services), rank_(rank) {}
+  Peer(Services& services, int rank);
 
   void Attach(std::unique_ptr<Stream> stream, int stripes);
   // Closes the connection and fails all that is pending, and all that comes later.
@@ -49,7 +51,8 @@ class Peer final : PeerServices, Connection::Handler {
   const std::shared_ptr<Traffic>& traffic() const { return traffic_; }
   // Null while there is nothing to show.
   const char* transport_name() const {
-    return uses_device_ ? "nccl" : counted_.value_or(true) ? host_transport_ : nullptr;
+    const char* host = host_transport_ && fabric_ >= kProposed ? "rdma" : host_transport_;
+    return uses_device_ ? "nccl" : counted_.value_or(true) ? host : nullptr;
   }
   bool connected() const { return connection_.stream(); }
   bool lost() const { return lost_.has_value(); }
@@ -74,6 +77,10 @@ class Peer final : PeerServices, Connection::Handler {
   Message* FindIncoming(uint64_t id);
   Message* FindOffered(uint64_t id);
 
+  // peer_rdma.cc
+  Failure OnFabric(std::string_view dialect);
+  Failure OnRdmaFrame(const FrameHeader& header, std::string_view bytes);
+
   Services& services_;
   const int rank_;
   std::shared_ptr<Traffic> traffic_ = std::make_shared<Traffic>();
@@ -83,6 +90,7 @@ class Peer final : PeerServices, Connection::Handler {
   MessageQueue connecting_;  // Those that only connect.
   Failure lost_;
   const char* host_transport_ = nullptr;
+  enum { kUnasked, kDeclined, kProposed, kAgreed } fabric_ = kUnasked;
   bool uses_device_ = false;
   std::optional<bool> counted_;  // Whether any of its calls was.
   bool refused_ = false;

@@ -113,7 +113,8 @@ size_t Payload::Map(uint64_t at, uint64_t bytes, uint64_t shortest_run,
 }
 
 void Payload::Close() {
-  closed_ = true;                // First, so that a stream of new accesses cannot starve us.
+  closed_ = true;  // First, so that a stream of new accesses cannot starve us.
+  if (stop_) std::exchange(stop_, nullptr)();
   std::unique_lock lock(gate_);  // Waits for those under way.
   spill_.reset();
 }

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
@@ -70,6 +71,8 @@ class Payload {
 
   // On return nothing touches the application's memory, and nothing ever will.
   void Close();
+  // For a device that touches the memory without an Access: Close calls `stop`, once.
+  void OnClose(std::function<void()> stop) { stop_ = std::move(stop); }
   // Waits for the accesses that are under way.
   void Quiesce() { std::unique_lock lock(gate_); }
   bool closed() const { return closed_; }
@@ -98,6 +101,7 @@ class Payload {
   std::unique_ptr<char, decltype(&std::free)> spill_{nullptr, std::free};
   size_t unspilled_ = 0;  // Pieces from here on need no spill.
 
+  std::function<void()> stop_;
   std::shared_mutex gate_;
   std::atomic<bool> closed_{false};
   std::atomic<bool> touched_{false};

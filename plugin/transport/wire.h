@@ -31,6 +31,12 @@ enum class FrameKind : uint32_t {
   kGoodbye,
   kGo,
   kDescribe,
+  // See transport/rdma/rdma.h.
+  kFabric,
+  kSource,
+  kGrant,
+  kTaken,
+  kDropped,
 };
 
 struct FrameHeader {
@@ -44,6 +50,9 @@ static_assert(sizeof(FrameHeader) == 24);
 // Larger chunks cost fewer headers; smaller ones let other channels and control frames in sooner.
 inline constexpr size_t kChunkBytes = 1 << 20;
 
+// Of a fabric's dialect, and of an address on it.
+inline constexpr size_t kMaxFabricText = 256;
+
 inline bool WithinLimits(const FrameHeader& header) {
   constexpr size_t kSmall = kMaxTagBytes + kMaxReasonBytes + 1024;
   switch (header.kind) {
@@ -54,7 +63,13 @@ inline bool WithinLimits(const FrameHeader& header) {
     case FrameKind::kDone:
     case FrameKind::kGoodbye:
     case FrameKind::kGo:
+    case FrameKind::kTaken:
+    case FrameKind::kDropped:
       return header.size == 0;
+    case FrameKind::kFabric:
+    case FrameKind::kSource:
+    case FrameKind::kGrant:
+      return header.size <= kMaxFabricText;
     case FrameKind::kOffer:
     case FrameKind::kDescribe:
     case FrameKind::kDisagree:

@@ -1,4 +1,4 @@
-"""Our own declarations of CUDA, NCCL, PJRT and XLA's FFI agree with the real headers."""
+"""Our own declarations of CUDA, NCCL, libfabric, PJRT and XLA's FFI agree with the real headers."""
 
 import pathlib
 import re
@@ -15,6 +15,7 @@ PLUGIN = ROOT / "plugin"
 CHECKS = {
     "transport/nccl/api.h": "check_cuda.cc",
     "transport/nccl/ffi_abi.h": "check_ffi.cc",
+    "transport/rdma/api.h": "check_fabric.cc",
     "pjrt/abi.h": "check_pjrt.cc",
 }
 
@@ -22,6 +23,8 @@ CHECKS = {
 def check(header, first=PLUGIN):
     """Compiles the check for `header`, which is looked for in `first` before the product."""
     theirs = [real(CUDA_HEADERS), real(NCCL_HEADERS), real(PJRT_HEADERS), jaxlib_include_dir()]
+    if "rdma" in header and not pathlib.Path("/usr/include/rdma/fabric.h").exists():
+        pytest.skip("needs libfabric-dev")
     cxx(
         "-fsyntax-only",
         *(f"-I{folder}" for folder in (first, PLUGIN, PLUGIN / "include")),
@@ -42,6 +45,7 @@ def test_declarations_match(header):
         ("transport/nccl/api.h", "int, NcclId, int", "int, NcclId*, int"),
         ("transport/nccl/api.h", "cuMemAlloc_v2", "cuMemAlloc"),
         ("transport/nccl/ffi_abi.h", "unused[3]", "unused[2]"),
+        ("transport/rdma/api.h", "void* unused[4]", "void* unused[3]"),
         ("pjrt/abi.h", "X(Buffer_Device, 560", "X(Buffer_Device, 568"),
     ],
 )
@@ -54,7 +58,7 @@ def test_a_wrong_declaration_is_noticed(tmp_path, header, right, wrong):
         check(header, tmp_path)
 
 
-@pytest.mark.parametrize("header", ["transport/nccl/api.h", "transport/nccl/ffi_abi.h"])
+@pytest.mark.parametrize("header", [name for name in CHECKS if name.startswith("transport")])
 def test_every_constant_is_checked(header):
     constants = re.findall(r"constexpr [\w: ]+ (k\w+) =", (PLUGIN / header).read_text())
     checked = pathlib.Path(__file__).with_name(CHECKS[header]).read_text()
