@@ -9,6 +9,7 @@ namespace {
 // Those of kStrided and kNibbles leave the second half of every 32 bytes alone.
 size_t MemoryBytes(Shape shape) {
   if (shape == Shape::kEmpty) return 0;
+  if (shape == Shape::kHuge) return (rdma::kWindow + 1) * kChunkBytes;
   return shape == Shape::kLarge ? 20000 : shape == Shape::kStrided ? 128 : 64;
 }
 
@@ -63,6 +64,10 @@ Frame StartFrame(uint64_t id) {
   return {FrameKind::kStart, id, 0, BodyWriter().Put(JaxXhost_Pages{}).Take()};
 }
 
+Frame GrantFrame(uint64_t id, uint64_t at, uint64_t size) {
+  return {FrameKind::kGrant, id, at, BodyWriter().Put(rdma::Grant{.size = size}).Take()};
+}
+
 class WireRig::StringStream final : public Stream {
  public:
   explicit StringStream(WireRig& rig) : rig_(rig) {}
@@ -100,13 +105,20 @@ class WireRig::StringStream final : public Stream {
   WireRig& rig_;
 };
 
-WireRig::WireRig()
+Services& WireRig::WithFabric(bool rdma) {
+  TransportEvents& events = *this;
+  if (rdma) services_.rdma.emplace(std::make_unique<FakeFabric>(), events);
+  return services_;
+}
+
+WireRig::WireRig(bool rdma)
     : services_{options_,
                 ledger_,
                 notices_,
                 stripes_,
                 [this]() -> DeviceTransport& { return *this; },
-                [](int, int) {}} {
+                [](int, int) {}},
+      peer_(WithFabric(rdma), 1) {
   peer_.Attach(std::make_unique<StringStream>(*this), 0);
 }
 
@@ -120,6 +132,7 @@ WireRig::~WireRig() {
   Require(ledger_.calls().empty(), "every call ends");
   Require(peer_.unfinished_receives() == 0, "every receive is counted out once");
   for (const Posted& posted : posted_) Require(!posted.memory, "every call is released");
+  Require(!services_.rdma || fabric().registered.empty(), "every registration ends");
 }
 
 uint64_t WireRig::Post(Direction direction, const std::string& tag, Shape shape, Manner manner) {
@@ -160,6 +173,12 @@ void WireRig::TimeOut(uint64_t ticket) {
   Pump();
 }
 
+void WireRig::Orphan(uint64_t ticket) {
+  ledger_.Orphan(*ledger_.Find(ticket));
+  posted_.at(ticket - 1).call->error = Error{JaxXhost_PeerFailed, "another peer has failed"};
+  Pump();
+}
+
 void WireRig::MakeReady(uint64_t ticket) {
   Message* message = ledger_.Find(ticket);
   if (!message || message->call->ready()) return;
@@ -196,13 +215,22 @@ void WireRig::Throttle(size_t slice, size_t room) {
   Pump();
 }
 
+void WireRig::Pass(Duration time) {
+  now_ += time;
+  Pump();
+}
+
 void WireRig::Pump() {
   do Settle();
-  while (peer_.connected() && peer_.Pump(Time{}));
+  while ((peer_.connected() && peer_.Pump(now_)) ||
+         (services_.rdma && services_.rdma->Poll(now_)) || !failures_.empty());
   Settle();
 }
 
 void WireRig::Settle() {
+  for (const auto& [ticket, error] : std::exchange(failures_, {})) {
+    if (Message* message = ledger_.Find(ticket)) peer_.Fail(*message, error);
+  }
   while (Call* call = ledger_.TakeChanged()) ledger_.Report(*call);
   for (JaxXhost_Report report; ledger_.TakeReports(&report, 1);) {
     if (report.released) Release(posted_.at(report.user_id - 1));
@@ -211,6 +239,7 @@ void WireRig::Settle() {
 
 void WireRig::Release(Posted& posted) {
   Require(!!posted.memory, "a call is released once");
+  Require(!services_.rdma || !fabric().Covers(*posted.memory), "released memory is not pinned");
   posted.last_contents = *std::exchange(posted.memory, nullptr);
   const Call& call = *posted.call;
   const Parcel& parcel = *call.messages[0].parcel;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/peer.h"
+#include "wire_fabric.h"
 
 namespace xhost::test {
 
@@ -20,6 +21,7 @@ enum class Shape : uint8_t {
   kLarge,    // Too large to be copied next to its frames.
   kCuda,
   kCount,
+  kHuge,  // More chunks than rdma grants at once, and too slow for the fuzzer.
 };
 
 enum class Manner : uint8_t { kReady, kRefused, kNotReady, kHeld, kUnbound, kCount };
@@ -37,13 +39,14 @@ struct Frame {
 Frame OfferFrame(uint64_t id, const std::string& tag, Shape shape,
                  Offer::Kind kind = Offer::kReady);
 Frame StartFrame(uint64_t id);
+Frame GrantFrame(uint64_t id, uint64_t at, uint64_t size);
 Terms TermsOf(Shape shape);
 
 class WireRig final : TransportEvents, DeviceTransport {
  public:
   static constexpr char kBlank = '-';
 
-  WireRig();
+  explicit WireRig(bool rdma = false);
   // Loses the peer, and checks that every call is then released.
   ~WireRig() override;
 
@@ -54,14 +57,18 @@ class WireRig final : TransportEvents, DeviceTransport {
   void TimeOut(uint64_t ticket);
   void MakeReady(uint64_t ticket);
   void FinishOnDevice(uint64_t ticket);
+  // As when another peer of its call fails.
+  void Orphan(uint64_t ticket);
 
   void Feed(std::string_view bytes);
   void Feed(const Frame& frame) { Feed(frame.Encode()); }
   // The most bytes for each read, and for all writes from now on.
   void Throttle(size_t slice, size_t room);
+  void Pass(Duration time);
   // The whole frames written since the last time, without kMoving.
   std::vector<Frame> TakeOutput();
 
+  FakeFabric& fabric() { return static_cast<FakeFabric&>(*services_.rdma->fabric); }
   size_t posted() const { return posted_.size(); }
   const Call& call(uint64_t ticket) const { return *posted_.at(ticket - 1).call; }
   const std::string& memory(uint64_t ticket) const;
@@ -79,14 +86,18 @@ class WireRig final : TransportEvents, DeviceTransport {
   };
 
   void Submit(std::shared_ptr<Parcel> parcel) override;
+  void Extend(std::shared_ptr<Parcel>, uint64_t, std::vector<Mark>) override {}
   void Abort(const std::shared_ptr<Parcel>& parcel, const Error&) override {
     parcel->failed = true;
   }
   Failure OnPeerBytes(int, std::string_view) override { return {}; }
   void DropPeer(int, const Error&) override {}
-  void ParcelChanged(uint64_t, Failure) override {}
+  void ParcelChanged(uint64_t ticket, Failure failure) override {
+    failures_.emplace_back(ticket, failure.value());
+  }
   void SendToPeer(int, std::string) override {}
 
+  Services& WithFabric(bool rdma);
   void Pump();
   void Settle();
   void Release(Posted& posted);
@@ -96,16 +107,15 @@ class WireRig final : TransportEvents, DeviceTransport {
   Notices notices_{true};
   Stripes stripes_{*this, 0};
   Services services_;
-  Peer peer_{services_, 1};
+  Peer peer_;
   std::deque<Posted> posted_;
+  std::vector<std::pair<uint64_t, Error>> failures_;
+  Time now_{};
 
   std::string_view input_;
   std::string output_;
   size_t slice_ = kChunkBytes;
   size_t room_ = SIZE_MAX;
 };
-
-// Aborts with a message unless `holds`.
-void Require(bool holds, const char* what);
 
 }  // namespace xhost::test

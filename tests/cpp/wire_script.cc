@@ -95,7 +95,7 @@ std::string Do(Step step, auto a, auto b, auto c, const std::string& text = "") 
 }  // namespace
 
 int RunScript(std::string_view script) {
-  WireRig rig;
+  WireRig rig(script.starts_with(std::string{kFrame, static_cast<char>(FrameKind::kFabric)}));
   while (script.size() >= 5) {
     auto byte = [&](int i) { return static_cast<uint8_t>(script[i]); };
     std::string_view text = script.substr(5, byte(4));
@@ -173,6 +173,14 @@ std::vector<Seed> Seeds() {
                        offer(1, 7, Shape::kCuda) + frame(kReceiveFailed, 7, 0, complaint(1, true)) +
                        finish(2) + frame(kDone, 7),
                    0});
+  auto grant = [&](int at, int size) { return frame(kGrant, 1, at, GrantFrame(1, at, size).body); };
+  seeds.push_back({frame(kFabric, 0, 0, "fake") + Do(kPostReceive, 0, Shape::kStrided, 0) +
+                       start(1) + frame(kSource, 0, 0, "a") + grant(0, 3) +
+                       frame(kSource, 0, 0, "b") + grant(3, 61) + frame(kEnd, 1, 64) +
+                       Do(kPostSend, 0, Shape::kPlain, 0) + Do(kPostSend, 1, Shape::kNibbles, 0) +
+                       offer(0, 8, Shape::kPlain) + offer(1, 9, Shape::kNibbles) +
+                       frame(kTaken, 8) + frame(kDropped, 9) + frame(kDone, 8) + frame(kDone, 9),
+                   3});
   Hello hello{.from = 1};
   hello.token.fill('t');
   seeds.push_back({Do(kCard, 0, 0, 0, OwnCard().Encode()) +
