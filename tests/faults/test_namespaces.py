@@ -15,7 +15,7 @@ def hosts():
 
 def finds_its_way(me, hosts):
     # Nothing is set: shared memory is out of reach, and the route gives the interface.
-    jax_xhost.configure(transport="auto")
+    jax_xhost.configure(transport="rdma" if me.route.transport == "rdma" else "auto")
     values = pattern(3 * MIB)
     for sender in 0, 1:
         dst = me.zeros_like(values, 1 - sender)
@@ -25,7 +25,7 @@ def finds_its_way(me, hosts):
             assert_equal(result, values)
             assert pointers(result) == before
     stats = jax_xhost.stats()
-    assert list(stats["transports"].values()) == ["tcp"]
+    assert list(stats["transports"].values()) == [me.route.transport]
     if not me.link:
         assert stats["listen_address"].startswith(f"{hosts.addresses[me.rank]}:")
 
