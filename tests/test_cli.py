@@ -228,6 +228,7 @@ def test_doctor():
         r"interface +lo \(127\.0\.0\.1\)",
         r"shm +available: \w",
         r"tcp +available: \w",
+        r"rdma +(available: using .*; found \w|unavailable: .*libfabric)",
         r"nccl +(un)?available: \w",
         r"self-test +shm: passed",
         r"self-test +tcp: passed",

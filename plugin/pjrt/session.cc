@@ -47,7 +47,8 @@ Result<Options> NetworkOptions(const JaxXhost_Session_Create_Args& args) {
   if (args.transport) options.transport = args.transport;
   if (options.transport != "auto" && options.transport != "shm" && options.transport != "tcp" &&
       options.transport != "rdma") {
-    return Invalid(Cat("transport is '", Printable(options.transport), "'; use auto, shm, tcp or rdma"));
+    return Invalid(
+        Cat("transport is '", Printable(options.transport), "'; use auto, shm, tcp or rdma"));
   }
   if (args.network_interface) options.interface = args.network_interface;
   if (args.route_to) options.route_to = args.route_to;
@@ -112,6 +113,7 @@ Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
   };
   bool tcp = options.transport != "shm";
   Result<int> nccl = cuda::Load();
+  Result<std::string> fabric = rdma::TryFabric(listeners.card.address.host());
   return Cat(
       "{\"address\":", Json(listeners.card.address.host()),
       ",\"interface\":", Json(listeners.interface), ",\"protocol\":", kProtocolVersion,
@@ -120,6 +122,7 @@ Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
       ",\"tcp\":",
       verdict(tcp, tcp ? Cat("with ", options.stripes, " extra stripes")
                        : "the transport is set to 'shm'"),
+      ",\"rdma\":", verdict(!!fabric, fabric ? *fabric : fabric.error().message),
       ",\"nccl\":", verdict(!!nccl, nccl ? Cat("NCCL version code ", *nccl) : nccl.error().message),
       "}}");
 }
