@@ -133,6 +133,7 @@ Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
   };
   bool tcp = options.transport != "shm";
   Result<int> nccl = cuda::Load();
+  Result<std::string> fabric = rdma::TryFabric(listeners.card.address.host());
   return Cat(
       "{\"address\":", Json(listeners.card.address.host()),
       ",\"interface\":", Json(listeners.interface), ",\"protocol\":", kProtocolVersion,
@@ -142,6 +143,7 @@ Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {
       verdict(tcp, tcp ? Cat("with ", options.stripes, " extra stripes",
                              options.encrypt ? ", encrypted" : "")
                        : "the transport is set to 'shm'"),
+      ",\"rdma\":", verdict(!!fabric, fabric ? *fabric : fabric.error().message),
       ",\"nccl\":", verdict(!!nccl, nccl ? Cat("NCCL version code ", *nccl) : nccl.error().message),
       "}}");
 }
