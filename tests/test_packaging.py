@@ -22,16 +22,26 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["sdist and wheel", "git"])
 def test_the_demo_runs_from(source, tmp_path):
     if source == "git":
         requirement = f"git+file://{ROOT}"
     else:
         script = (
-            f"from scikit_build_core import build; build.build_{source}({str(tmp_path / 'dist')!r})"
+            "import sys; from scikit_build_core import build; print(build.build_%s(sys.argv[1]))"
         )
-        run(sys.executable, "-c", script, cwd=ROOT)
-        (requirement,) = (tmp_path / "dist").iterdir()
+        sdist = run(sys.executable, "-c", script % "sdist", tmp_path, cwd=ROOT).split()[-1]
+        run(
+            "tar",
+            "--extract",
+            "--file",
+            sdist,
+            "--one-top-level=source",
+            "--strip-components=1",
+            cwd=tmp_path,
+        )
+        wheel = run(sys.executable, "-c", script % "wheel", tmp_path, cwd=tmp_path / "source")
+        requirement = tmp_path / wheel.split()[-1]
 
     # It borrows JAX from this environment, but not the hook that finds the checkout.
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
@@ -60,4 +70,4 @@ def test_the_demo_runs_from(source, tmp_path):
         module.with_name("_native.pyi"),
     ):
         assert path.is_file() and path.is_relative_to(packages)
-    assert "in place" in run(python.with_name("jax-xhost"), "demo", cwd=tmp_path)
+    assert "in place" in run(python.with_name("jax-xhost"), "demo", "--size=4MiB", cwd=tmp_path)

@@ -5,7 +5,7 @@
 #   tsan           the tests under ThreadSanitizer
 #   bindings       the Python tests that work the bindings hardest, under AddressSanitizer and UBSan.
 #                  PYTHON is the interpreter of an environment that `make dev` has set up
-#   fuzz SECONDS   fuzzes the wire parser; a failing input lands in build/asan/
+#   fuzz SECONDS   fuzzes the wire parser; a failing input lands in build/fuzz/
 #
 # Needs CMake, Ninja, GoogleTest, and Clang with its runtimes. On Debian:
 #   apt-get install cmake ninja-build libgtest-dev clang libclang-rt-dev llvm
@@ -17,15 +17,15 @@ jobs=${JOBS:-$(nproc)}
 export UBSAN_OPTIONS=${UBSAN_OPTIONS:-print_stacktrace=1}
 export TSAN_OPTIONS=${TSAN_OPTIONS:-halt_on_error=1}
 
-# build asan|tsan TARGET [CMAKE_OPTION...]. The fuzzer and the bindings share the asan build's core.
+# build asan|tsan|fuzz TARGET [CMAKE_OPTION...]. The bindings share the asan build's core.
 build() {
   local flags="-O1 -gline-tables-only -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS" fuzz=OFF
-  if [[ $1 == asan ]]; then
-    flags+=" -fsanitize=address,undefined -fno-sanitize-recover=all"
-    fuzz=ON
-  else
+  if [[ $1 == tsan ]]; then
     flags+=" -fsanitize=thread"
+  else
+    flags+=" -fsanitize=address,undefined -fno-sanitize-recover=all"
   fi
+  if [[ $1 == fuzz ]]; then fuzz=ON; fi
   cmake -S . -B "build/$1" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="${CXX:-clang++}" \
     -DCMAKE_CXX_FLAGS="$flags" -DXHOST_PYTHON=OFF -DXHOST_TESTS=ON -DXHOST_WERROR=ON \
     -DXHOST_FUZZ="$fuzz" "${@:3}"
@@ -71,10 +71,10 @@ while (($#)); do
       ;;
     fuzz)
       [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || usage
-      build asan xhost_fuzz_wire
-      export XHOST_FUZZ_SEEDS=build/asan/corpus
-      launch build/asan/tests/cpp/xhost_fuzz_wire -max_total_time="$2" -max_len=2048 -timeout=20 \
-        -print_final_stats=1 -artifact_prefix=build/asan/ "$XHOST_FUZZ_SEEDS"
+      build fuzz xhost_fuzz_wire
+      export XHOST_FUZZ_SEEDS=build/fuzz/corpus
+      launch build/fuzz/tests/cpp/xhost_fuzz_wire -max_total_time="$2" -max_len=2048 -timeout=20 \
+        -print_final_stats=1 -artifact_prefix=build/fuzz/ "$XHOST_FUZZ_SEEDS"
       shift 2
       ;;
     *) usage ;;

@@ -1,4 +1,7 @@
 // Sources whose memory comes batch by batch, after the two ends have agreed on all of them.
+#include <list>
+#include <thread>
+
 #include "cluster.h"
 
 namespace xhost::test {
@@ -16,7 +19,8 @@ TEST_P(Supplying, ADrainedBatchMayBeFreedAndServesPeersAndCopiesAlike) {
   Bytes got[3][4];
   for (uint32_t i = 0; i < 4; ++i) {
     for (auto& row : got) row[i].resize(sizes[i]);
-    for (int to : {0, 1, 2}) sends.push_back(Spec(0, to, Later(i + 1, sizes[i]), Whole(got[0][i]), i));
+    for (int to : {0, 1, 2})
+      sends.push_back(Spec(0, to, Later(i + 1, sizes[i]), Whole(got[0][i]), i));
     to_b.push_back(Spec(0, 1, {}, Whole(got[1][i]), i));
     to_c.push_back(Spec(0, 2, {}, Whole(got[2][i]), i));
   }
@@ -48,6 +52,62 @@ TEST_P(Supplying, ACallThatIsGivenUpMidwayTellsItsPeerWhy) {
   EXPECT_TRUE(Failed(receive.Wait(), JaxXhost_PeerFailed, "cheese"));
   EXPECT_TRUE(Ok(send.Supply(sent)));
   EXPECT_TRUE(Same(got[1], Bytes(KiB, '-')));
+}
+
+// Two buffers' worth at a time, as a caller would. Each spec has `size` bytes but the last.
+void Stage(const Event& event, int peer, bool sources, Bytes& whole, size_t size) {
+  std::list<Bytes> lent;
+  uint64_t end = 0, emptied = 0;
+  while (emptied < whole.size()) {
+    JaxXhost_Staging staging{.peer = peer, .sources = sources};
+    ASSERT_TRUE(Ok(Outcome::Of(Api().Event_Lend(event.get(), &staging))));
+    if (staging.next > 0 && lent.size() < 2) {
+      size_t length = std::min(size, whole.size() - end);
+      staging.data = lent.emplace_back(whole.begin() + end, whole.begin() + end + length).data();
+      end += length;
+    } else if (!lent.empty() && emptied + lent.front().size() <= staging.through) {
+      std::ranges::copy(lent.front(), whole.begin() + emptied);
+      emptied += lent.front().size();
+      staging.emptied = sources ? 0 : emptied;
+      lent.pop_front();
+      EXPECT_TRUE(sources || event.Pending());
+    } else if (sources && event.Wait(JaxXhost_Released, 0.001).code != Outcome::kPending) {
+      return;
+    } else {
+      std::this_thread::yield();
+    }
+    ASSERT_TRUE(Ok(Outcome::Of(Api().Event_Lend(event.get(), &staging))));
+  }
+}
+
+TEST_P(Supplying, StagedEndsAreCutAsEachLikesAndReuseTheirBuffers) {
+  const size_t total = 5 * MiB + 3;
+  auto cut = [&](size_t size) {
+    std::vector<JaxXhost_Spec> specs;
+    for (size_t at = 0; at < total; at += size) {
+      JaxXhost_Memory memory = Later(specs.size() + 1, std::min(size, total - at));
+      memory.mode = JaxXhost_Staged;
+      specs.push_back(Spec(0, 1, memory, memory));
+    }
+    return specs;
+  };
+  Bytes sent = Noise(total, 1), got(total, '-'), direct(total, '-');
+  CallOptions options{.description = "the same"};
+  Event send = a.Start(cut(MiB), options), receive = b.Start(cut(700 * KiB), options);
+  std::jthread reader([&] { Stage(send, 1, true, sent, MiB); });
+  Stage(receive, 0, false, got, 700 * KiB);
+  reader.join();
+  ASSERT_TRUE(Ok(send.Wait()) && Ok(receive.Wait()));
+  EXPECT_TRUE(Same(got, sent));
+
+  send = a.Start({Spec(0, 1, Whole(sent), {})}, options);
+  receive = b.Start(cut(MiB), options);
+  ASSERT_TRUE(Ok(send.Wait(JaxXhost_Agreed)));
+  EXPECT_EQ(send.Wait(JaxXhost_Ended, 0.05).code, Outcome::kPending);
+  EXPECT_EQ(send.Progress().first, 0u);
+  Stage(receive, 0, false, direct, MiB);
+  ASSERT_TRUE(Ok(send.Wait()));
+  EXPECT_TRUE(Same(direct, sent));
 }
 
 TEST_P(Supplying, OnlySourcesOfSuchACallCanBeSupplied) {

@@ -10,6 +10,7 @@ import jax_xhost
 from harness import MIB, assert_equal, captured_logs, eventually, over, pattern
 from harness.member import SECRET
 from harness.network import TwoHosts
+from harness.publishing import blank, publish, whole
 
 LISTENER, PORTS = 7000, "7001-7002"
 PRIVATE = "203.0.113.7"
@@ -104,6 +105,30 @@ def test_through_firewalls(route, hosts, spawn):
         caught.match("JAX_XHOST_PORTS.*JAX_XHOST_INTERFACE.*JAX_XHOST_ADVERTISE")
 
     run(neither_can_dial, ports=[7100] * 2)
+
+
+@over("link-tcp")
+def test_a_publisher_through_firewalls(route, hosts, spawn):
+    group = spawn(route, **hosts.placement())
+
+    def fetches(me):
+        address = f"{hosts.addresses[0]}:{LISTENER}"
+        if me.job == 0:
+            with jax_xhost.Publisher(address, secret=SECRET) as publisher:
+                publish(me, publisher, 1)
+                return me.barrier()
+        with jax_xhost.Subscriber(address, secret=SECRET, relay=True) as subscriber:
+            whole(subscriber.fetch(blank(me), timeout=10))
+            assert list(jax_xhost.stats()["transports"].values()) == ["tcp"]
+            return me.barrier()
+
+    for closed in 0, 1:
+        hosts.rules(1 - closed)
+        hosts.firewall(closed, LISTENER, "drop")
+        group.call(afresh, route, fetches, {"encrypt": [closed == 0, False]})
+    for host in 0, 1:
+        hosts.firewall(host, f"{LISTENER}, {PORTS}")
+    group.call(afresh, route, fetches, {"ports": [PORTS] * 2})
 
 
 @over("link-tcp")
