@@ -8,7 +8,18 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import HOST, IN_JOB, MIB, assert_equal, increment, over, pattern, pointers, slow_copy
+from harness import (
+    DEFAULT,
+    HOST,
+    IN_JOB,
+    MIB,
+    assert_equal,
+    increment,
+    over,
+    pattern,
+    pointers,
+    slow_copy,
+)
 
 
 def test_a_destination_is_consumed_at_the_call(pair):
@@ -69,6 +80,7 @@ def test_a_source_that_is_still_being_computed(pair):
             assert_equal(result, values)
 
 
+@over(*DEFAULT, "link-nccl")
 @pytest.mark.parametrize("fate", ["dropped", "deleted", "donated"])
 def test_a_source_in_flight_survives_being(pair, fate):
     @pair.run

@@ -115,32 +115,37 @@ def _boxes(
 
 
 class _Sources(DeviceSources):
-    __slots__ = ("_exposed",)
+    __slots__ = ("_exposed", "_kept")
 
     def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
         _prepare(core)
         super().__init__(core, held, gathers, loans)
         self._exposed: Exposed | None = None
+        self._kept: dict[int, tuple[list[int], Streams]] = {}
 
     def _lend(self, streams: Streams, shard: Any) -> int:
         address = int(shard.unsafe_buffer_pointer())
         self._loans.add(streams.wait_for(shard), [address])
         return address
 
-    def _keep(self, shards: list[Any]) -> None:
+    def _keep(self, i: int, shards: list[Any]) -> None:
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
-        for shard in shards:
-            self._lend(streams, shard)
+        self._kept[i] = [self._lend(streams, shard) for shard in shards], streams
 
     def expose(self, plan: Plan, pages: Pages) -> Exposed:
         if self._exposed:
             return self._exposed
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
         addresses: list[int] = []
+        earlier: set[tuple[int, int, int]] = set()
         for i in self._tree.side.held:
             leaf = self._tree.side.leaves[i]
             if not plan.leaves[i].src_packed:
                 shards = [self.shard(i, place)[0] for place in range(len(leaf.devices))]
+                if i in self._kept and any(shard.is_deleted() for shard in shards):
+                    addresses += self._kept[i][0]  # Only the first loans still hold its memory.
+                    earlier.update(self._kept[i][1].dependencies())
+                    continue
             else:
                 boxes = _boxes(plan, i, leaf, pages, source=True)
                 shards = [box and self.pack(i, place, box) for place, box in boxes]
@@ -148,7 +153,7 @@ class _Sources(DeviceSources):
                 addresses.append(
                     _NOWHERE if shard is None or leaf.empty else self._lend(streams, shard)
                 )
-        self._exposed = self._exposed or (addresses, streams.dependencies())
+        self._exposed = self._exposed or (addresses, [*earlier, *streams.dependencies()])
         return self._exposed
 
 

@@ -56,7 +56,7 @@ class DeviceSources(Sources):
         self._detached: dict[tuple[int, int], _Kept] = {}  # By leaf and place.
 
     @abc.abstractmethod
-    def _keep(self, shards: list[Any]) -> None:
+    def _keep(self, i: int, shards: list[Any]) -> None:
         """Takes loans of shards that are read after the call."""
 
     def shard(self, i: int, place: int) -> _Kept:
@@ -81,7 +81,7 @@ class DeviceSources(Sources):
             shards = plain_shards(self._tree.plain(self._leaves, i))
             borrowed = leaf.borrowable and not self.gathers
             if borrowed and not leaf.empty:
-                self._keep(shards)
+                self._keep(i, shards)
             for place, shard in enumerate(shards):
                 if leaf.empty or borrowed:
                     # A second handle, since `delete()` on the user's array destroys the first.

@@ -29,7 +29,7 @@ _ALIGNMENT = 64  # At which a CPU client reads a buffer where it lies.
 class _Sources(DeviceSources):
     __slots__ = ()
 
-    def _keep(self, shards: list[Any]) -> None:
+    def _keep(self, i: int, shards: list[Any]) -> None:
         self._loans.add((), _compat.addresses(shards))
 
     def expose(self, plan: Plan, pages: Pages) -> Exposed:
