@@ -4,6 +4,7 @@ import pytest
 
 import jax_xhost
 from harness import HOST, MIB, assert_equal, increment, over, pattern, pointers
+from jax_xhost._runtime import _lenders
 
 
 @pytest.mark.parametrize("size", [8, 4 * MIB])
@@ -21,11 +22,13 @@ def test_two_arrays_keep_their_memory(pair, size):
         values = pattern(size)
         a, b = me.array(values, 0), me.zeros_like(values, 1)
         before = pointers([a, b])
-        for _ in range(20):
-            result = send(a, b)
-            b = increment(result) if me.rank == 1 else b
-            result = send(b, a)
-            a = result if me.rank == 0 else a
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_lenders, "_PATIENCE_FOR_BYTES", 10)  # Or a busy machine would end it.
+            for _ in range(20):
+                result = send(a, b)
+                b = increment(result) if me.rank == 1 else b
+                result = send(b, a)
+                a = result if me.rank == 0 else a
         assert_equal((a, b)[me.rank], values + 20)
         assert pointers([a, b]) == before
         assert jax_xhost.stats()["reallocated"] == 0

@@ -13,7 +13,7 @@ testing::AssertionResult Rejected(JaxXhost_Error* error, const std::string& text
 TEST(Arguments, WrongSessionsAreNotCreatedAndReleaseTheirStore) {
   using Args = JaxXhost_Session_Create_Args;
   const std::pair<const char*, void (*)(Args&)> cases[] = {
-      {"use auto, shm or tcp", [](Args& args) { args.transport = "udp"; }},
+      {"use auto, shm, tcp or rdma", [](Args& args) { args.transport = "udp"; }},
       {"stripes is 17", [](Args& args) { args.stripes = 17; }},
       {"stripes is -2", [](Args& args) { args.stripes = -2; }},
       {"process_index 1", [](Args& args) { args.process_index = 1; }},
