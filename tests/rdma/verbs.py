@@ -10,7 +10,7 @@ import pytest
 import jax_xhost
 from conformance import test_resharding, test_values
 from faults.test_peer_faults import Duel
-from harness import MIB, ROUTES, Group, assert_equal, pattern, worker
+from harness import MIB, ROUTES, Group, assert_equal, in_background, pattern, worker
 from harness.probes import status_bytes
 
 VERBS = dataclasses.replace(ROUTES["rdma"], variables=(("FI_PROVIDER", "verbs"),))
@@ -66,22 +66,24 @@ test_resharding_at_size = test_resharding.test_rows_to_columns_and_back_at_size
 
 
 def test_a_low_limit_on_locked_memory_is_named(pair):
-    @pair.run
-    def _(me):
+    def unprivileged(me):
+        """On a thread of its own: the kernel denies an open device to one whose rights changed."""
         libc = ctypes.CDLL(None)
         header, sets = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION), (ctypes.c_uint32 * 6)()
-        limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         assert libc.capget(header, sets) == 0
+        sets[0] &= ~(1 << CAP_IPC_LOCK)
+        assert libc.capset(header, sets) == 0
+        me.move(pattern(8)).wait()
 
-        def toggle(limit):  # The limit does not bind a thread with this capability.
-            sets[0] ^= 1 << CAP_IPC_LOCK
-            assert libc.capset(header, sets) == 0
-            resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limits[1]))
+    pair.run(lambda me: me.greet())
 
-        toggle(8 * MIB)
+    @pair.run
+    def _(me):
+        limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 * MIB, limits[1]))
         with pytest.raises(RuntimeError, match="`ulimit -l` allows only 8192 KiB"):
-            me.move(pattern(8)).wait()
-        toggle(limits[0])
+            in_background(unprivileged, me).result()
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
 
 
 def test_a_sender_killed_in_mid_payload_gives_peer_error(pair):
