@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     check_settings()
-    env = {"JAX_PLATFORMS": args.platform}
+    env = {"JAX_PLATFORMS": args.platform, "JAX_XHOST_ADVERTISE": ""}  # Both are on this host.
     return finish(Job(function(sync, args.size), 2, env=env, output=print_results))
 
 

@@ -105,7 +105,7 @@ def _self_test(transport: str, gpus: int) -> bool:
     with Job(
         function(exchange, transport),
         2,
-        env=_gpus.ENVIRONMENT if gpus else {"JAX_PLATFORMS": "cpu"},
+        env=(_gpus.ENVIRONMENT if gpus else {"JAX_PLATFORMS": "cpu"}) | {"JAX_XHOST_ADVERTISE": ""},
         wrapper=lambda index: _gpus.share_one(index) if gpus == 1 else (),
         output=lambda index, line, _: lines.append(f"  [{index}] {line}"),
     ) as job:
