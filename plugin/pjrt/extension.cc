@@ -84,7 +84,7 @@ void Deliver(JaxXhost_TextCallback callback, void* context, const std::string& t
 
 JaxXhost_Error* SessionCreate(JaxXhost_Session_Create_Args* args) {
   return Guarded([&]() -> Failure {
-    XHOST_TRY(CheckSize(args));
+    XHOST_TRY(CheckSize(args, kLeastSessionArgs));
     XHOST_ASSIGN(session, CreateSession(*args));
     args->session = session.release();
     return {};
@@ -147,7 +147,6 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
     args.channels = event->channels.data();
     args.num_channels = event->channels.size();
     args.tag = {event->call->tag.data(), event->call->tag.size()};
-    args.cuda = event->call->cuda;
     args.events = nullptr;
     args.side = {};
     args.bind_later = args.connect_only = false;
@@ -184,12 +183,18 @@ JaxXhost_Error* EventSupply(JaxXhost_Event* event, void* const* addresses, size_
   });
 }
 
+JaxXhost_Error* EventLend(JaxXhost_Event* event, JaxXhost_Staging* staging) {
+  return With(event, [&]() -> Failure {
+    if (!staging) return Invalid("staging is null");
+    return event->engine->Lend(*event->call, *staging);
+  });
+}
+
 void EventFail(JaxXhost_Event* event, int32_t code, const char* message) {
   ErrorDestroy(With(event, [&] {
     bool known = code > JaxXhost_InvalidArgument && code <= JaxXhost_System;
-    event->engine->FailUnready(*event->call,
-                               {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
-                                Printable(message ? message : "", kMaxReasonBytes)});
+    event->engine->Abort(*event->call, {known ? static_cast<JaxXhost_Code>(code) : JaxXhost_System,
+                                        Printable(message ? message : "", kMaxReasonBytes)});
   }));
 }
 
@@ -292,7 +297,7 @@ void SessionStats(JaxXhost_Session* session, JaxXhost_TextCallback json, void* c
 JaxXhost_Error* ProbeEntry(const JaxXhost_Session_Create_Args* args, JaxXhost_TextCallback json,
                            void* context) {
   return Guarded([&]() -> Failure {
-    XHOST_TRY(CheckSize(args));
+    XHOST_TRY(CheckSize(args, kLeastSessionArgs));
     XHOST_ASSIGN(text, Probe(*args));
     Deliver(json, context, text);
     return {};
@@ -350,6 +355,7 @@ JaxXhost_GetExtension() {
       .Event_Fail = EventFail,
       .Event_PeerSide = EventPeerSide,
       .Event_Supply = EventSupply,
+      .Event_Lend = EventLend,
   };
   return &table;
 }

@@ -191,7 +191,9 @@ def test_layers_that_are_converted_alike_share_a_program_and_no_others_do(pair):
     def _(me):
         values = leaves(8, 64)
         with compilations() as compiled:
-            result = jax_xhost.transfer(me.array(values, 0), me.device(1), convert=convert, budget=1)
+            result = jax_xhost.transfer(
+                me.array(values, 0), me.device(1), convert=convert, budget=1
+            )
         assert sum("jax_xhost_convert" in each["fun_name"] for each in compiled) == 6
         if me.rank == 1:
             assert_equal(result, convert(values))
@@ -203,8 +205,9 @@ def test_nothing_is_traced_or_compiled_twice(pair):
     def _(me):
         converter, values = Converter(), leaves(3, 1024)
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
-        if me.link:
-            dst = me.transfer(src, dst, convert=converter.convert, budget=1) or dst
+        if me.link or me.route.stages:
+            result = me.transfer(src, dst, convert=converter.convert, budget=1)
+            dst = result or dst
         else:
             jax_xhost.warm_up(src, dst, convert=converter.convert, budget=1)
         with compilations() as compiled:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import config, core, distributed, mesh, pjit
+from jax._src import config, core, distributed, mesh, pjit, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import partial_eval
 from jax.sharding import Sharding
@@ -69,6 +69,11 @@ def wrap_keys(data: Any, dtype: Any) -> Any:
     return jax.random.wrap_key_data(data, dtype=dtype)
 
 
+def key_name(dtype: Any) -> str:
+    """What `jax.random.key_dtype` takes to give this dtype."""
+    return str(dtype._impl.name)
+
+
 def key_shape(dtype: Any) -> tuple[int, ...]:
     """The trailing dimensions, of uint32, that make up one key."""
     return tuple(dtype._impl.key_shape)
@@ -77,7 +82,7 @@ def key_shape(dtype: Any) -> tuple[int, ...]:
 def pruned(
     traced: Any, hoisted: Sequence[Any], outputs: Sequence[int]
 ) -> tuple[Callable[..., list[Any]], list[int]]:
-    """A function that makes only these outputs of `jit(f).trace(...)`, and the inputs that it takes.
+    """A function that makes only these outputs of `jit(f).trace(...)`, and the inputs it takes.
 
     The results of the `hoisted` equations count as further inputs.
     """
@@ -129,6 +134,8 @@ def borrow_on_host(shards: Iterable[Any]) -> list[object]:
 def platform_of(device: Any) -> str:
     if device.platform == "gpu":
         return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
+    if device.platform == "cpu" and device.client is not xla_bridge.backends().get("cpu"):
+        return "a plugin's cpu"  # Only of jaxlib's own do we know how it keeps its memory.
     return str(device.platform)
 
 

@@ -6,15 +6,17 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax_xhost import _native
 from jax_xhost._base import _settings, _store
 from jax_xhost._memory import _fence
+from jax_xhost._runtime import _stage
 from jax_xhost._runtime._session import (
     COUNTERS,
     Session,
+    background,
     closed_counters,
     closed_with_errors,
     sessions,
@@ -26,6 +28,7 @@ running: Session | None = None  # The job's, once it has started.
 _epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
 _forked = False
 closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
+waits: list[Callable[[], None]] = []  # Of whatever else synchronize() is to wait for.
 
 
 def refuse_if_forked() -> None:
@@ -62,11 +65,13 @@ def synchronize() -> None:
         session.wait_for_all()
     for session in (*closed_with_errors, *those_open):
         session.raise_unreported()
+    for wait in list(waits):
+        wait()
 
 
 def _release(flush: bool) -> None:
     with contextlib.ExitStack() as stack:  # Each is closed, even if another is interrupted.
-        for session in list(sessions):
+        for session in (*sessions, *background):
             stack.callback(session.close, flush)
         for close in list(closers):
             stack.callback(close)
@@ -88,6 +93,7 @@ def shutdown() -> None:
                 running = None
                 _epoch += 1
                 _fence.reallocated = 0
+                _stage.counted.clear()
                 closed_counters.clear()
                 closed_with_errors.clear()
                 _settings.current.cache_clear()
@@ -99,6 +105,9 @@ def configure(
     interface: str | None = None,
     timeout: float | None = None,
     staging: str | None = None,
+    encrypt: bool | None = None,
+    ports: str | int | Iterable[int] | None = None,
+    advertise: str | None = None,
 ) -> None:
     """Overrides the environment's settings. An argument that is None changes nothing.
 
@@ -107,27 +116,41 @@ def configure(
         interface: The name or address of the network interface to listen on.
         timeout: The default number of seconds without progress after which a transfer fails.
         staging: "always" passes every array through host buffers; "auto" only where it must.
+        encrypt: Whether every connection between hosts must carry TLS.
+        ports: The only ports to listen on, as in "7001-7016,8000"; "" for any.
+        advertise: The host that peers should dial; "" for the address that is bound.
     """
-    values = _settings.parse(transport=transport, interface=interface, timeout=timeout, staging=staging)
-    if values.get("interface"):  # The core checks it, in a session that opens no socket.
-        _native.Session("", 0, [""], None, [], "auto", values["interface"], None, -1).close()
+    values = _settings.parse(
+        transport=transport,
+        interface=interface,
+        timeout=timeout,
+        staging=staging,
+        encrypt=encrypt,
+        ports=ports,
+        advertise=advertise,
+    )
+    if values.get("interface") or values.get("encrypt"):
+        # The core checks these, in a session that opens no socket.
+        _native.Session("", 0, [""], None, [], _settings.Settings(**values), None).close()
     with _lock:
-        for name in ("transport", "interface"):
+        for name in ("transport", "interface", "encrypt", "ports", "advertise"):
             connected = running is not None and len(running.labels) > 1
             if connected and name in values and values[name] != getattr(_settings.current(), name):
                 raise ValueError(
-                    f"the {name} cannot change while connections are open; configure it before the "
+                    f"{name} cannot change while connections are open; configure it before the "
                     f"first transfer, or call shutdown() on every process first"
                 )
         _settings.update(values)
+        if running is not None and "staging" in values:
+            running.repeats.forget()
 
 
 def stats() -> dict[str, Any]:
     """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
-    total["listen_address"] = None
-    for session in list(sessions):
+    total |= {"staged": _stage.counted["staged"], "listen_address": None}
+    for session in (*sessions, *background):
         own = session.stats()
         for name in COUNTERS:
             total[name] += own[name]
@@ -142,13 +165,7 @@ def stats() -> dict[str, Any]:
 
 def probe() -> dict[str, Any]:
     """The address that a session would choose, and which transports it could use, with reasons."""
-    settings = _settings.current()
-    route_to = _store.coordinator_host()
-    return dict(
-        json.loads(
-            _native.probe(settings.transport, settings.interface, route_to, settings.stripes)
-        )
-    )
+    return dict(json.loads(_native.probe(_settings.current(), _store.coordinator_host())))
 
 
 # JAX registered its own handler when it was imported, so this one runs first, while the
@@ -162,12 +179,15 @@ def _in_forked_child() -> None:
     """The core has closed the child's descriptors, and will neither use nor free its sessions."""
     global running, _forked, _lock, _inherited
     _forked = _forked or bool(sessions or closers)
-    _inherited = list(sessions)  # Freeing their arrays here could wait for threads that are gone.
+    # Freeing their arrays here could wait for threads that are gone.
+    _inherited = [*sessions, *background]
     running, _lock = None, threading.RLock()
     for session in sessions:
         session.ending = threading.RLock()
     sessions.clear()
+    background.clear()
     closers.clear()
+    waits.clear()
 
 
 _inherited: list[Session] = []

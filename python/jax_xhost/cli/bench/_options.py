@@ -2,8 +2,18 @@
 
 import dataclasses
 
-PING_PONG = ("sweep", "shuttle", "small", "model", "reshard", "pages", "leaves", "link")
-WORKLOADS = (*PING_PONG, "memory", "convert", "crowd", "pipeline")
+PING_PONG = (
+    "sweep",
+    "shuttle",
+    "small",
+    "model",
+    "reshard",
+    "pages",
+    "leaves",
+    "link",
+    "encrypted",
+)
+WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "publish", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")
