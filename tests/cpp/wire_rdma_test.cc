@@ -94,6 +94,7 @@ TEST_F(WireRdma, ASendPinsOneWindowInPlaceAndNothingOnceItIsTaken) {
   EXPECT_EQ(fabric.registered.size(), rdma::kWindow);
   EXPECT_TRUE(fabric.Covers(rig.memory(send)));
   for (uint64_t at = 0; at < rig.memory(send).size(); at += kChunkBytes) {
+    rig.Feed({kTaken, 9, at + kChunkBytes});  // Out of turn.
     rig.Feed({kTaken, 9, at});
     rig.Feed({kTaken, 9, at});
     ASSERT_EQ(Sent(kEnd).size(), 1u);

@@ -4,7 +4,7 @@ namespace xhost::rdma {
 
 void Granter::Extend(std::shared_ptr<Parcel> parcel, uint64_t begin, std::vector<Mark>) {
   uint64_t end = parcel->payload.supplied();
-  if (begin == end) return;
+  if (begin >= end) return;
   parcel->payload.OnClose([this, closing = parcel.get()] { Revoke(*closing); });
   peers_.at(parcel->peer).waiting[parcel->tag].push_back({parcel, begin, end});
 }
@@ -87,10 +87,9 @@ Failure Granter::GrantChunk(Outflow& flow, Range& range) {
 
 std::shared_ptr<Parcel> Granter::OnTaken(int peer, const FrameHeader& header) {
   Outflow& flow = peers_.at(peer);
-  auto chunk = std::ranges::find_if(flow.granted, [&](const Chunk& c) {
-    return c.parcel->id == header.id && c.at == header.value;
-  });
-  if (chunk == flow.granted.end()) return nullptr;
+  // Only a parcel's oldest chunk: `moved` tells a staged sender which memory it may take back.
+  auto chunk = std::ranges::find(flow.granted, header.id, [](Chunk& c) { return c.parcel->id; });
+  if (chunk == flow.granted.end() || chunk->at != header.value) return nullptr;
   if (header.kind == FrameKind::kDropped) CloseEndpoint();
   std::shared_ptr<Parcel> parcel = chunk->parcel;
   parcel->moved += chunk->size;

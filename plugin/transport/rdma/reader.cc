@@ -25,7 +25,7 @@ Failure Reader::OnGrant(std::shared_ptr<Parcel> parcel, uint64_t at, const Grant
     flow.control->Send(FrameKind::kTaken, parcel->id, at);
     return {};
   }
-  uint64_t due = parcel->moved, size = parcel->payload.size();
+  uint64_t due = parcel->moved, size = parcel->payload.lent();
   for (const Read& read : flow.reads) due += read.parcel == parcel ? read.size : 0;
   if (at != due || at >= size || grant.size == 0 ||
       grant.size > std::min<uint64_t>(size - at, kChunkBytes)) {
