@@ -72,6 +72,7 @@ ROUTES = {
         Route("cuda-cpu", "shm", link=True, gpu=True, cpu_peer=True, like=("link", "nccl")),
         Route("rdma", "rdma", variables=_FABRIC, like=("tcp",)),
         Route("link-rdma", "rdma", link=True, variables=_FABRIC, like=("link", "tcp")),
+        Route("rdma-staged", "rdma", staged=_ALL, variables=_FABRIC, like=_ANY_DEVICE),
         Route("encrypted", "tcp", stripes=2, variables=_ENCRYPTED, like=("tcp",)),
         Route("link-encrypted", "tcp", link=True, variables=_ENCRYPTED, like=("link", "tcp")),
         Route("cuda", "nccl", gpu=True, like=("nccl",)),
