@@ -142,8 +142,9 @@ std::vector<Seed> Seeds() {
                    1});
   seeds.push_back({Do(kThrottle, 0, 30, 0) + Do(kPostSend, 1, Shape::kLarge, 0) +
                        Do(kPostSend, 2, Shape::kPlain, 0) + offer(1, 8, Shape::kLarge) +
-                       offer(2, 9, Shape::kPlain, Offer::kHeld) + frame(kGo, 9) +
-                       Do(kTimeOut, 1, 0, 0) + Do(kThrottle, 0, 255, 0) + frame(kDone, 9),
+                       offer(2, 9, Shape::kPlain, Offer::kHeld) + frame(kGo, 9, 3) +
+                       frame(kGo, 9, 255) + Do(kTimeOut, 1, 0, 0) + Do(kThrottle, 0, 255, 0) +
+                       frame(kDone, 9),
                    1});
   seeds.push_back({Do(kPostSend, 0, 0, Manner::kRefused) + Do(kPostSend, 0, Shape::kEmpty, 0) +
                        Do(kPostReceive, 0, 0, Manner::kRefused) +
