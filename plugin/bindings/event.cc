@@ -65,12 +65,14 @@ class Event {
   }
 
   // Without sources, they are left to Supply.
-  void Bind(double timeout, Marks marks, const Program& program, const std::optional<Addresses>& sources,
-            const Addresses& destinations, const std::vector<Selection>& selections, Claims pages,
-            const Ties& src_pairs, const Ties& dst_pairs, const Streams& streams) {
+  void Bind(double timeout, Marks marks, const Program& program,
+            const std::optional<Addresses>& sources, const Addresses& destinations,
+            const std::vector<Selection>& selections, Claims pages, const Ties& src_pairs,
+            const Ties& dst_pairs, const Streams& streams) {
     auto src_ties = Convert<JaxXhost_Tie>(src_pairs), dst_ties = Convert<JaxXhost_Tie>(dst_pairs);
     auto dependencies = DependenciesOn(streams);
-    Expansion expansion(program, sources ? &*sources : nullptr, &destinations, selections, dst_ties);
+    Expansion expansion(program, sources ? &*sources : nullptr, &destinations, selections,
+                        dst_ties);
     JaxXhost_Transfer_Args args = Args(timeout, marks, program, expansion);
     args.dependencies = dependencies.data();
     args.num_dependencies = dependencies.size();
@@ -93,7 +95,8 @@ class Event {
     auto pointers = Pointers(addresses);
     auto after = DependenciesOn(streams);
     Raise(WithoutGil([&] {
-      return api.Event_Supply(handle_, pointers.data(), pointers.size(), after.data(), after.size());
+      return api.Event_Supply(handle_, pointers.data(), pointers.size(), after.data(),
+                              after.size());
     }));
     supplied_ += addresses.size();
   }

@@ -115,7 +115,8 @@ void Engine::ReleaseHeld(Call& call) {
 void Engine::AdvanceLocal(Call& call, Message& local) {
   if (local.state == Message::kMoving) {
     const Parcel& parcel = *local.parcel;
-    bool copied = call.cuda ? parcel.Passed(Parcel::kFinished) : parcel.moved == parcel.payload.size();
+    bool copied =
+        call.cuda ? parcel.Passed(Parcel::kFinished) : parcel.moved == parcel.payload.size();
     if (copied && !local.awaits_emptying()) ledger_.End(local);
     return;
   }

@@ -107,7 +107,9 @@ std::string ExplainMismatch(const std::string& tag, const View& sender, const Vi
   };
   const Terms &s = sender.terms, &r = receiver.terms;
   auto memory = [](const Terms& terms) { return terms.cuda ? "GPU memory" : "host memory"; };
-  if (s.cuda != r.cuda) return both(memory(s), memory(r), "Use the same kinds of device, and the same staging setting, at both ends.");
+  if (s.cuda != r.cuda)
+    return both(memory(s), memory(r),
+                "Use the same kinds of device, and the same staging setting, at both ends.");
 
   std::string_view sent = sender.description, expected = receiver.description;
   while (!sent.empty() || !expected.empty()) {
@@ -128,7 +130,8 @@ std::string ExplainMismatch(const std::string& tag, const View& sender, const Vi
     TakeLine(lines);
     std::string leaf = Printable(TakeLine(lines));
     auto count = [&](const Terms& terms) {
-      if (terms.pages.count_plus_one >> 63) return Cat("other counts for some leaves, such as ", leaf);
+      if (terms.pages.count_plus_one >> 63)
+        return Cat("other counts for some leaves, such as ", leaf);
       return Cat(terms.pages.count_plus_one - 1, " entries along the axis, for ", leaf);
     };
     return both(count(s), count(r), "Make the shapes equal, or pass indices of equal length.");

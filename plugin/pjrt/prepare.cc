@@ -153,9 +153,10 @@ class Preparer {
     XHOST_ASSIGN(dst, session_.Locate(spec.dst_device));
     bool has_src = src.first == options_.rank, has_dst = dst.first == options_.rank;
     if (!has_src && !has_dst) return Invalid("neither of its devices belongs to this process");
-    Draft& draft = !has_dst   ? DraftOf(Direction::kSend, dst.first)
-                   : !has_src ? DraftOf(Direction::kReceive, src.first)
-                              : DraftOf(Direction::kLocal, options_.rank, spec.src.mode == JaxXhost_Supplied);
+    Draft& draft =
+        !has_dst   ? DraftOf(Direction::kSend, dst.first)
+        : !has_src ? DraftOf(Direction::kReceive, src.first)
+                   : DraftOf(Direction::kLocal, options_.rank, spec.src.mode == JaxXhost_Supplied);
     if (args_.events) draft_of_spec_.push_back(&draft);
     Piece piece{.leaf = spec.leaf, .src_device = src.second, .dst_device = dst.second};
     XHOST_ASSIGN(
@@ -239,7 +240,8 @@ Result<Mark> MarkOf(const JaxXhost_Session& session, const JaxXhost_Dependency& 
   if (device.first != session.engine->options().rank) {
     return Invalid("a dependency's device is not this process's");
   }
-  XHOST_ASSIGN(event, session.devices->Record(device.second, static_cast<cuda::CuStream>(stream.handle)));
+  XHOST_ASSIGN(event,
+               session.devices->Record(device.second, static_cast<cuda::CuStream>(stream.handle)));
   return Mark{device.second, event};
 }
 

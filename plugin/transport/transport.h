@@ -26,7 +26,8 @@ struct Mark {
 enum class Direction { kSend, kReceive, kLocal };
 
 // The bytes of one call between this process and one peer, in one direction. The engine fills it
-// in and then only supplies sources; shared ownership lets a transport let go of it in its own time.
+// in and then only supplies sources; shared ownership lets a transport let go of it in its own
+// time.
 struct Parcel {
   // Only parcels in CUDA memory pass through the stages.
   enum Stage {
