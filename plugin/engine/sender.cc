@@ -265,6 +265,7 @@ void Sender::Fail(Message& message, const Error& error) {
   if (message.state == Message::kPosted) {
     // Earlier sends go on. The receiver hears of it when its offer comes to this place.
     Break(channel, error, 0);
+    channel.failure = error;  // Any failure before it in time lies behind it in the channel.
     FailFrom(channel.unmatched, std::ranges::find(channel.unmatched, &message), error);
   } else {
     peer_.Send(FrameKind::kSendFailed, message.parcel->id,

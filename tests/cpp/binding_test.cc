@@ -75,6 +75,16 @@ TEST_P(Binding, AnUnboundTurnThatEndsTellsThePeerWhy) {
   EXPECT_TRUE(Same(got, Bytes(KiB, '-')));
 }
 
+TEST_P(Binding, ThePeerHearsWhyItsOwnPartnerFailedThoughALaterOneFailedFirst) {
+  Bytes got(KiB, '-');
+  Event first = Turn(a, kToB), second = Turn(a, kToB);
+  ASSERT_TRUE(second.Cancel());
+  Api().Event_Fail(first.get(), JaxXhost_Mismatch, "other shapes");
+  Outcome outcome = b.Receive(0, got).Wait();
+  EXPECT_TRUE(Failed(outcome, JaxXhost_Mismatch, "other shapes"));
+  EXPECT_FALSE(outcome.cancelled);
+}
+
 TEST_P(Binding, MemoryForAChannelWithoutATurnIsRefusedAndTheTurnStays) {
   Bytes sent = Noise(KiB, 1), got(KiB, '-');
   Event send = Turn(a, kToB), receive = b.Receive(0, got);
