@@ -16,13 +16,13 @@ RANKS = range(2)
 HALVES = Tiling((2, 1), ((0,), (1 << 32,)))
 SIDE = Side(("a", "b/ü"), tuple(Leaf((4, n), 2, "int32", 32, HALVES, "cpu") for n in (3, 5)))
 ROWS = Rows((-1, 0), (np.array([3, 0]),))
-TEXT = encode(Description(SIDE, ROWS, (0, 1), True, (1, 0)), True)
+TEXT = encode(Description(SIDE, ROWS, (0, 1), True, (1, 0), nccl=True), True)
 
 
 def test_a_description_arrives_as_it_was():
     side, rows, *options = decode(TEXT, RANKS)
     assert (side.paths, rows.of(0), rows.of(1).tolist()) == (SIDE.paths, None, [3, 0])
-    assert options == [(0, 1), True, (1, 0), b""]
+    assert options == [(0, 1), True, (1, 0), b"", True]
     assert [(leaf.shape, leaf.dtype) for leaf in side.leaves] == [((4, n), "int32") for n in (3, 5)]
     assert {leaf.tiling.holders for leaf in side.leaves} == {HALVES.holders}
 
