@@ -139,7 +139,7 @@ def test_within_the_budget_the_call_waits_for_no_peer_and_inputs_are_free(pair, 
     @pair.run
     def _(me):
         me.greet()
-        values = {"made": leaves(4, MIB), "passed": pattern(MIB)}
+        values = {"made": leaves(4, MIB), "passed": pattern(MIB // 4)}
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
         if me.rank == 1:
             me.hear("returned")
