@@ -59,7 +59,7 @@ class Duel:
         sides = [self.me.spec(PAYLOAD, rank) for rank in self.ends]
         sides[self.receiving] = jnp.full(PAYLOAD.shape, 0 if self.receiving else 7, PAYLOAD.dtype)
         self.pointers = pointers(sides[1])
-        if not self.me.route.simulated:
+        if self.me.route.transport != "nccl":
             transfer = self.me.start(*sides, **options)
             return transfer, lambda: transfer.progress()[0]
         # NCCL tells of no progress inside an operation, but the simulator can.

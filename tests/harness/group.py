@@ -103,7 +103,7 @@ class Group:
             coordinator = free_address(of(len(self._processes), hosts, "127.0.0.1"))
             for index in range(count):
                 rank = len(self._processes)
-                on_cpu = route.cpu_peer and rank == size - 1
+                on_cpu = route.cpu_peer and rank >= self.jobs[0]
                 setup = {
                     "rank": rank,
                     "jobs": self.jobs,

@@ -18,7 +18,7 @@ class Route:
     stripes: int | None = None
     primed: bool = False  # a call that could be a repeat is one, even the first time
     staged: tuple[int, ...] = ()  # the ranks that are set to stage every array
-    cpu_peer: bool = False  # the last rank has no GPU, real or simulated
+    cpu_peer: bool = False  # only the first job has GPUs, real or simulated
     variables: tuple[tuple[str, str], ...] = ()  # of its processes' environment
     like: tuple[str, ...] = ()  # a test written for all of these routes can run on this one too
 

@@ -44,8 +44,7 @@ def read(sources: DeviceSources, index: int, leaf: Leaf, chunk: Chunk) -> Bytes:
     """Waits for the source. The chunk is at the start of the result."""
     if sources.shard(index, chunk.places[0])[0].is_deleted():
         raise ValueError(
-            "a source that takes over half of the budget was deleted or donated while it was "
-            "being staged; call wait() before that, or raise the budget"
+            "a source was deleted or donated while it was being staged; call wait() before that"
         )
     with jax.transfer_guard("allow"):
         values = np.asarray(sources.pack(index, chunk.places[0], chunk.box)).view(np.uint8)
