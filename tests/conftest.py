@@ -100,6 +100,17 @@ def pair(route, shared_group):
 
 
 @pytest.fixture
+def nccl_pair(shared_group):
+    """Two processes on the simulated driver, whatever the route. Its faults end with the test."""
+    import sim
+
+    group = shared_group(ROUTES["nccl"], 2)
+    yield group
+    if not group.closed:
+        group.call(lambda me: sim.reset())
+
+
+@pytest.fixture
 def trio(route, shared_group):
     """Three processes of two devices. Over a link, ranks 0 and 1 are one job and 2 the other."""
     return shared_group(route, 3)

@@ -8,18 +8,10 @@ import pytest
 
 import jax_xhost
 import sim
-from harness import KIB, ROUTES, assert_equal, eventually, in_background, pattern
+from harness import KIB, assert_equal, eventually, in_background, pattern
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 DEADLINE = 30
-
-
-@pytest.fixture
-def pair(shared_group):
-    group = shared_group(ROUTES["nccl"], 2)
-    yield group
-    if not group.closed:
-        group.call(lambda me: sim.reset())
 
 
 def start_loading():
@@ -31,7 +23,7 @@ def start_loading():
 
 
 @pytest.mark.parametrize("stuck", [0, 1], ids=["sender", "receiver"])
-def test_a_deadline_ends_a_deadlock_inside_cuda(pair, stuck):
+def test_a_deadline_ends_a_deadlock_inside_cuda(nccl_pair, stuck):
     def body(me):
         me.greet()
         if me.rank == stuck:
@@ -43,10 +35,10 @@ def test_a_deadline_ends_a_deadlock_inside_cuda(pair, stuck):
         jax_xhost.shutdown()
         assert sim.leaks() == {}
 
-    pair.run(body, deadline=DEADLINE)
+    nccl_pair.run(body, deadline=DEADLINE)
 
 
-def test_a_peer_that_leaves_ends_a_deadlock_inside_cuda(pair):
+def test_a_peer_that_leaves_ends_a_deadlock_inside_cuda(nccl_pair):
     def body(me):
         me.greet()
         if me.rank == 1:
@@ -60,10 +52,10 @@ def test_a_peer_that_leaves_ends_a_deadlock_inside_cuda(pair):
             loading.result()
         jax_xhost.shutdown()
 
-    pair.run(body, deadline=DEADLINE)
+    nccl_pair.run(body, deadline=DEADLINE)
 
 
-def test_a_transfer_that_ends_meanwhile_does_not_block_the_deadlines(pair):
+def test_a_transfer_that_ends_meanwhile_does_not_block_the_deadlines(nccl_pair):
     # The engine drops that transfer's events when the peer acknowledges it.
     def body(me):
         me.greet()
@@ -84,11 +76,11 @@ def test_a_transfer_that_ends_meanwhile_does_not_block_the_deadlines(pair):
                 unmatched.wait()
         me.barrier()
 
-    pair.run(body, deadline=DEADLINE)
+    nccl_pair.run(body, deadline=DEADLINE)
 
 
-def test_the_pipeline_example_runs_its_programs_before_it_posts_receives(pair):
-    @pair.run
+def test_the_pipeline_example_runs_its_programs_before_it_posts_receives(nccl_pair):
+    @nccl_pair.run
     def _(me):
         with mock.patch.object(sys, "path", [*sys.path, str(EXAMPLES)]):
             import pipeline

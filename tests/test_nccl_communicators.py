@@ -9,17 +9,9 @@ import pytest
 
 import jax_xhost
 import sim
-from harness import KIB, MIB, ROUTES, assert_equal, eventually, pattern
+from harness import KIB, MIB, assert_equal, eventually, pattern
 
 IDLE = 0.05
-
-
-@pytest.fixture
-def pair(shared_group):
-    group = shared_group(ROUTES["nccl"], 2)
-    yield group
-    if not group.closed:
-        group.call(lambda me: sim.reset())
 
 
 @contextlib.contextmanager
@@ -41,8 +33,8 @@ def exchange(me, seed, sender=0, receiver=1, **options):
 
 
 @pytest.mark.parametrize(("asked", "expected"), [(("", ""), 8), ((" 2\n", 16), 2)])
-def test_both_ends_take_the_senders_cap_on_ctas(pair, asked, expected):
-    @pair.run
+def test_both_ends_take_the_senders_cap_on_ctas(nccl_pair, asked, expected):
+    @nccl_pair.run
     def _(me):
         with settings(max_ctas=asked[me.rank]):
             exchange(me, 0)
@@ -50,8 +42,8 @@ def test_both_ends_take_the_senders_cap_on_ctas(pair, asked, expected):
 
 
 @pytest.mark.parametrize("impatient", [{0}, {1}, {0, 1}], ids=["sender", "receiver", "both"])
-def test_an_idle_communicator_is_freed_and_joined_again(pair, impatient):
-    @pair.run
+def test_an_idle_communicator_is_freed_and_joined_again(nccl_pair, impatient):
+    @nccl_pair.run
     def _(me):
         with settings(me.rank in impatient, idle_seconds=IDLE):
             for seed, tag in enumerate([None, "t", None, "t"]):
@@ -61,8 +53,8 @@ def test_an_idle_communicator_is_freed_and_joined_again(pair, impatient):
                 me.barrier()
 
 
-def test_a_receive_on_a_freed_lane_does_not_wait_for_the_senders_call(pair):
-    @pair.run
+def test_a_receive_on_a_freed_lane_does_not_wait_for_the_senders_call(nccl_pair):
+    @nccl_pair.run
     def _(me):
         values = [pattern(KIB, seed=sender) for sender in range(2)]
         with settings(idle_seconds=IDLE):
@@ -74,8 +66,8 @@ def test_a_receive_on_a_freed_lane_does_not_wait_for_the_senders_call(pair):
             assert_equal(arriving.result(), values[1 - me.rank])
 
 
-def test_past_the_limit_the_least_recently_used_are_freed(pair):
-    @pair.run
+def test_past_the_limit_the_least_recently_used_are_freed(nccl_pair):
+    @nccl_pair.run
     def _(me):
         with settings(me.rank == 0, communicators=2):
             exchange(me, 0, receiver=(1, 1))
@@ -92,8 +84,8 @@ def test_past_the_limit_the_least_recently_used_are_freed(pair):
             assert sim.calls()["ncclCommInitRankConfig"] == joins + 1
 
 
-def test_a_send_that_has_ended_before_its_receive_keeps_the_communicator(pair):
-    @pair.run
+def test_a_send_that_has_ended_before_its_receive_keeps_the_communicator(nccl_pair):
+    @nccl_pair.run
     def _(me):
         values = pattern(8)
         sim.send_eagerly()
@@ -111,8 +103,8 @@ def test_a_send_that_has_ended_before_its_receive_keeps_the_communicator(pair):
                 transfer.wait()
 
 
-def test_nothing_is_freed_beside_a_waiting_receive(pair):
-    @pair.run
+def test_nothing_is_freed_beside_a_waiting_receive(nccl_pair):
+    @nccl_pair.run
     def _(me):
         values = pattern(KIB)
         with settings(idle_seconds=IDLE):
@@ -127,8 +119,8 @@ def test_nothing_is_freed_beside_a_waiting_receive(pair):
             eventually(lambda: communicators() == 0)
 
 
-def test_a_stopped_peer_that_cannot_agree_holds_up_nothing_for_good(pair):
-    @pair.run
+def test_a_stopped_peer_that_cannot_agree_holds_up_nothing_for_good(nccl_pair):
+    @nccl_pair.run
     def _(me):
         with settings(me.rank == 0, idle_seconds=0.3):
             exchange(me, 0)
@@ -143,8 +135,8 @@ def test_a_stopped_peer_that_cannot_agree_holds_up_nothing_for_good(pair):
             exchange(me, 2)
 
 
-def test_transfers_race_with_freeing(pair):
-    @pair.run
+def test_transfers_race_with_freeing(nccl_pair):
+    @nccl_pair.run
     def _(me):
         joins = sim.calls().get("ncclCommInitRankConfig", 0)
         with settings(idle_seconds=0.01):
@@ -154,9 +146,9 @@ def test_transfers_race_with_freeing(pair):
         assert sim.calls()["ncclCommInitRankConfig"] - joins > 4
 
 
-def test_a_call_costs_one_group_however_large(pair):
+def test_a_call_costs_one_group_however_large(nccl_pair):
     # NCCL starts a thread for each group of a non-blocking communicator.
-    @pair.run
+    @nccl_pair.run
     def _(me):
         me.greet()
         groups = sim.calls()["ncclGroupEnd"]

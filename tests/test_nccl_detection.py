@@ -6,15 +6,7 @@ import pytest
 
 import jax_xhost
 import sim
-from harness import KIB, ROUTES, assert_equal, eventually, pattern
-
-
-@pytest.fixture
-def pair(shared_group):
-    group = shared_group(ROUTES["nccl"], 2)
-    yield group
-    if not group.closed:
-        group.call(lambda me: sim.reset())
+from harness import KIB, assert_equal, eventually, pattern
 
 
 def seen(text):
@@ -30,8 +22,8 @@ def seen(text):
     ],
     ids=["source", "destination", "hand-back"],
 )
-def test_a_dropped_stream_wait(pair, rank, nth, what):
-    @pair.run
+def test_a_dropped_stream_wait(nccl_pair, rank, nth, what):
+    @nccl_pair.run
     def _(me):
         me.greet()
         values = pattern(KIB)
@@ -47,8 +39,8 @@ def test_a_dropped_stream_wait(pair, rank, nth, what):
         assert bool(seen(what)) == (me.rank == rank)
 
 
-def test_an_early_release(pair):
-    @pair.run
+def test_an_early_release(nccl_pair):
+    @nccl_pair.run
     def _(me):
         me.greet()
         values = pattern(KIB)
@@ -65,8 +57,8 @@ def test_an_early_release(pair):
         (transfer if me.rank == 0 else me.start(src, dst)).wait()
 
 
-def test_a_swapped_launch_order_of_equal_sizes_swaps_the_values(pair):
-    @pair.run
+def test_a_swapped_launch_order_of_equal_sizes_swaps_the_values(nccl_pair):
+    @nccl_pair.run
     def _(me):
         me.greet()
         values = [pattern(KIB, seed=1), pattern(KIB, seed=2)]
@@ -76,8 +68,8 @@ def test_a_swapped_launch_order_of_equal_sizes_swaps_the_values(pair):
             assert_equal(result, values[::-1])
 
 
-def test_a_swapped_launch_order_of_unequal_sizes_ends_in_an_error(pair):
-    @pair.run
+def test_a_swapped_launch_order_of_unequal_sizes_ends_in_an_error(nccl_pair):
+    @nccl_pair.run
     def _(me):
         me.greet()
         before = sim.counter("size_mismatches")

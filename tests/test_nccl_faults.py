@@ -26,14 +26,6 @@ RELEASES = (
 POLLS = ("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuEventQuery", "ncclCommGetAsyncError")
 
 
-@pytest.fixture
-def pair(shared_group):
-    group = shared_group(ROUTES["nccl"], 2)
-    yield group
-    if not group.closed:
-        group.call(lambda me: sim.reset())
-
-
 def workload(me):
     """Plain, strided, tagged and local transfers. Returns the errors that they ended in."""
     values = pattern((8, KIB))
@@ -79,7 +71,7 @@ def attempt(me, victim, function, nth):
 @pytest.mark.parametrize(
     "function", [f for f in sim.functions() if f not in ONCE_PER_PROCESS + ONLY_AFTER_A_FAULT]
 )
-def test_a_fault_at_each_call_in_turn(pair, function):
+def test_a_fault_at_each_call_in_turn(nccl_pair, function):
     def body(me):
         fired = failed = 0
         for victim in range(2):
@@ -93,12 +85,12 @@ def test_a_fault_at_each_call_in_turn(pair, function):
         assert fired
         assert (failed == 0) == (function in RELEASES)
 
-    pair.run(body)
+    nccl_pair.run(body)
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
-def test_an_asynchronous_error_reaches_both_ends(pair, victim):
-    @pair.run
+def test_an_asynchronous_error_reaches_both_ends(nccl_pair, victim):
+    @nccl_pair.run
     def _(me):
         me.greet()
         sim.pause()
@@ -115,8 +107,8 @@ def test_an_asynchronous_error_reaches_both_ends(pair, victim):
         assert sim.leaks() == {}
 
 
-def test_refused_pitches_are_copied_row_by_row_without_filling_the_queue(pair):
-    @pair.run
+def test_refused_pitches_are_copied_row_by_row_without_filling_the_queue(nccl_pair):
+    @nccl_pair.run
     def _(me):
         values = pattern((3000, 2))
         src = me.array(values, me.sharding([(0, 0), (0, 1)], [None, "x"]))

@@ -10,7 +10,7 @@ import pytest
 import jax_xhost
 import sim
 from abi import cc, run
-from harness import KIB, ROUTES, pattern
+from harness import KIB, pattern
 from jax_xhost._runtime import _lifecycle
 from sim.build import library_dir
 
@@ -28,14 +28,6 @@ int main(void) {
   return JaxXhost_GetExtension()->Probe(&args, show, stdout) != NULL;
 }
 """
-
-
-@pytest.fixture
-def pair(shared_group):
-    group = shared_group(ROUTES["nccl"], 2)
-    yield group
-    if not group.closed:
-        group.call(lambda me: sim.reset())
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("nccl")), reason="the system has an NCCL")
@@ -78,8 +70,8 @@ def test_a_bad_setting_is_named(name, values):
 
 
 @pytest.mark.parametrize("function", ["ncclGetUniqueId", "ncclCommInitRankConfig", "ncclSend"])
-def test_an_nccl_that_fails_to_connect_points_both_ends_to_staging(pair, function):
-    @pair.run
+def test_an_nccl_that_fails_to_connect_points_both_ends_to_staging(nccl_pair, function):
+    @nccl_pair.run
     def _(me):
         if me.rank == 0:
             sim.fail(function)
@@ -87,8 +79,8 @@ def test_an_nccl_that_fails_to_connect_points_both_ends_to_staging(pair, functio
             me.move(pattern(KIB)).wait()
 
 
-def test_an_nccl_that_never_connects_points_to_staging(pair):
-    @pair.run
+def test_an_nccl_that_never_connects_points_to_staging(nccl_pair):
+    @nccl_pair.run
     def _(me):
         me.greet()
         sim.cut_network()
