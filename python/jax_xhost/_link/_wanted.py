@@ -27,11 +27,7 @@ def _encode_index(index: Any) -> Any:
         ends = index.start, index.stop, index.step
         return {"slice": [None if end is None else operator.index(end) for end in ends]}
     values = np.atleast_1d(index)
-    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-        raise TypeError(
-            f"index must be an integer, a flat list or NumPy array of them, or a slice, not "
-            f"{type(index).__name__} of {values.dtype} with shape {values.shape}"
-        )
+    _rows.check_integers(index, values, "index")
     return values.tolist()
 
 
@@ -104,7 +100,10 @@ class Wanted:
 
     def put_back(self, part: int, leaves: dict[str, Any] | None) -> None:
         """The result of a part's transfer, or the `dsts` of its error."""
-        for i, leaf in zip(self._members[part], (leaves or {}).values(), strict=False):
+        if leaves is None:
+            return
+        for i in self._members[part]:
+            leaf = leaves[self.paths[i]]
             if isinstance(leaf, jax.Array) or self._tree.side.leaves[i].host:
                 self._leaves[i] = leaf
 

@@ -146,6 +146,15 @@ def _common_length(side: Side, axis: int, why: str) -> int:
     return next(iter(lengths), None) or 0
 
 
+def check_integers(index: Any, values: np.ndarray[Any, Any], name: str) -> None:
+    """`values` is the index as an array."""
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise TypeError(
+            f"{name} must be an integer, a flat list or NumPy array of them, or a slice, not "
+            f"{type(index).__name__} of {values.dtype} with shape {values.shape}"
+        )
+
+
 def _parse(index: Any, name: str, side: Side, axis: int, repeats: bool) -> Ints:
     lengths = _lengths(side, axis)
     if None in lengths:
@@ -185,11 +194,7 @@ def _parse(index: Any, name: str, side: Side, axis: int, repeats: bool) -> Ints:
     values = np.atleast_1d(index)
     if values.dtype == object and values.ndim == 1 and all(type(v) is int for v in values):
         check(max(values, key=abs))
-    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-        raise TypeError(
-            f"{name} must be an integer, a flat list or NumPy array of them, or a slice, not "
-            f"{type(index).__name__} of {values.dtype} with shape {values.shape}"
-        )
+    check_integers(index, values, name)
     if values.size:
         check(int(values.min()))
         check(int(values.max()))
