@@ -6,6 +6,7 @@ and gives the result the same memory, unless NumPy or another transfer can see t
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -97,16 +98,26 @@ def _by_placement(
 
 
 def in_batches(members: list[int], type_of: Callable[[int], str]) -> list[list[int]]:
-    """Whole batches of one type, which repeat and so compile once, and then the remainders."""
-    whole: list[int] = []
-    remainders: list[int] = []
-    for _, group in itertools.groupby(sorted(members, key=type_of), type_of):
-        alike = list(group)
-        cut = len(alike) - len(alike) % BATCH
-        whole += alike[:cut]
-        remainders += alike[cut:]
-    ordered = whole + remainders
-    return [ordered[start : start + BATCH] for start in range(0, len(ordered), BATCH)]
+    """Deals the leaves out so that many batches have the same types, and so share one program."""
+    groups = [list(g) for _, g in itertools.groupby(sorted(members, key=type_of), type_of)]
+    batches: list[list[int]] = []
+    while (total := sum(map(len, groups))) > BATCH:
+        fewest = -(-total // BATCH)
+        sizes = list(map(len, groups))
+        # By the operands that are left to compile: those of one batch, and the remainders.
+        count = min(range(max(fewest // 2, 2), 2 * fewest + 1), key=lambda n: _to_compile(sizes, n))
+        if _to_compile(sizes, count) >= total:
+            break
+        shares = [(group, len(group) // count) for group in groups]
+        batches += [[i for g, n in shares for i in g[at * n : (at + 1) * n]] for at in range(count)]
+        groups = [group[n * count :] for group, n in shares if len(group) % count]
+    rest = list(itertools.chain.from_iterable(groups))
+    return batches + [rest[start : start + BATCH] for start in range(0, len(rest), BATCH)]
+
+
+def _to_compile(sizes: list[int], count: int) -> float:
+    batch = sum(size // count for size in sizes)
+    return batch + sum(size % count for size in sizes) if batch <= BATCH else math.inf
 
 
 class Fence:
