@@ -10,9 +10,15 @@ import jax_xhost
 from harness import KIB, MIB, assert_equal, eventually, increment, over, pattern, pointers
 from harness.arrays import scattered, small_numbers
 from harness.probes import status_bytes
+from jax_xhost._memory import _packing
 
 ONE_OR_BOTH = ("staged", "staged-0", "staged-1", "link-staged-1", "nccl-cpu")
 SMALL = 1  # A budget that gives the smallest chunks, of 64 KiB.
+SMALL_FLOATS = [
+    np.dtype(getattr(jnp, name))
+    for name in dir(jnp)
+    if name.startswith(("float8_", "float16", "bfloat16"))
+]
 
 
 @over(*ONE_OR_BOTH)
@@ -35,6 +41,22 @@ def test_shards_are_cut_into_chunks_and_only_the_side_that_must_stages(pair):
                 assert pointers(result) == before
             stages = me.rank in me.route.staged or (me.route.cpu_peer and me.rank == 0)
             assert jax_xhost.stats()["staged"] == count * size * stages
+
+
+@pytest.mark.parametrize("dtype", SMALL_FLOATS, ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("pages", [None, np.array([3, 1])], ids=["box", "pages"])
+def test_a_chunk_of_small_floats_keeps_every_bit_and_copies_no_whole_shard(dtype, pages):
+    bits = f"uint{8 * dtype.itemsize}"
+    every = np.arange(1 << 16).astype(bits)
+    shard, where = jnp.zeros((64, 1 << 15), dtype), jax.devices()[0]
+    box = _packing.Box((0, 0), (2 if pages is None else 1, 1 << 15), 0, pages)
+    unpack = _packing._unpacker(jax.sharding.SingleDeviceSharding(where), False)
+    arguments = shard, every.view(dtype), box.extents, 0, False, *box.arguments()
+    assert (
+        unpack.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < shard.nbytes / 4
+    )
+    back = _packing.pack(unpack(*arguments), box)
+    np.testing.assert_array_equal(np.asarray(back).view(bits), every)
 
 
 @over("staged", "staged-1")

@@ -17,6 +17,12 @@ from jax_xhost._memory import _fence
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints
 
+# XLA's CPU backend widens these floats even to move them, which alters NaNs, and takes a copy of
+# the whole shard for each box. So programs that do no arithmetic are compiled without those passes.
+_FLOAT8 = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
+_WIDENING = ["float-normalization-bf16", *(f"float-normalization-f8{name}" for name in _FLOAT8)]
+_MOVES_ONLY = {"xla_disable_hlo_passes": ",".join(_WIDENING)}
+
 
 class Box(NamedTuple):
     """Part of a shard. With pages, its extent along their axis is 1."""
@@ -45,20 +51,14 @@ def padded(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def is_emulated(dtype: Any) -> bool:
-    """Whether XLA may move its elements by way of a wider float, which is slow and alters NaNs."""
-    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
-
-
 def _to_work(x: jax.Array, add: bool) -> jax.Array:
     """The array in a type that XLA can index, and moves bit for bit."""
     bits = jax.dtypes.itemsize_bits(x.dtype)
-    if x.dtype == jnp.bool_ or (bits >= 8 and (add or not is_emulated(x.dtype))):
+    if x.dtype == jnp.bool_ or bits >= 8:
         return x
     if add:
         return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int8)
-    raw = lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}"))
-    return raw.astype(jnp.uint8) if bits < 8 else raw
+    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
 
 
 def _from_work(x: jax.Array, dtype: Any, add: bool) -> jax.Array:
@@ -89,7 +89,7 @@ def _dimensions(rank: int, axis: int) -> tuple[tuple[int, ...], ...]:
     return tuple(range(1, rank - axis)), tuple(range(axis + 1)), tuple(range(rank))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=_MOVES_ONLY)
 def _pack(
     shard: Any, extents: tuple[int, ...], axis: int, start: Any, pages: Any, count: Any
 ) -> Any:
@@ -129,8 +129,14 @@ def _unpack(
 
 
 @functools.lru_cache(maxsize=256)
-def _unpacker(where: Any) -> Any:
-    return jax.jit(_unpack, static_argnums=(2, 3, 4), donate_argnums=0, out_shardings=where)
+def _unpacker(where: Any, add: bool) -> Any:
+    return jax.jit(
+        _unpack,
+        static_argnums=(2, 3, 4),
+        donate_argnums=0,
+        out_shardings=where,
+        compiler_options=None if add else _MOVES_ONLY,
+    )
 
 
 def pack(shard: Any, box: Box) -> Any:
@@ -139,23 +145,11 @@ def pack(shard: Any, box: Box) -> Any:
 
 def unpack(shard: Any, leaf: Leaf, packed: Any, box: Box, add: bool) -> Any:
     """Consumes the shard; the result has its memory."""
-    program = _unpacker(_fence.placement(shard.sharding, leaf))
+    program = _unpacker(_fence.placement(shard.sharding, leaf), add)
     return program(shard, packed, box.extents, box.axis, add, *box.arguments())
 
 
-@functools.lru_cache(maxsize=256)
-def _viewer(where: Any) -> Any:
-    return jax.jit(
-        lax.bitcast_convert_type, static_argnums=1, donate_argnums=0, out_shardings=where
-    )
-
-
-def view(shard: Any, leaf: Leaf, dtype: Any) -> Any:
-    """Consumes the shard; the result has its memory and its bits."""
-    return _viewer(_fence.placement(shard.sharding, leaf))(shard, dtype)
-
-
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, compiler_options=_MOVES_ONLY)
 def _take(shard: Any, pages: Any, axis: int) -> Any:
     taken = jnp.take(_to_work(shard, False), _beside(shard, pages), axis, mode="clip")
     return _from_work(taken, shard.dtype, False)

@@ -72,7 +72,7 @@ class Writer:
         self._side, self._accumulate = side, accumulate
         self._lock, self._stopped = threading.RLock(), False
         self._arrays: dict[int, Any] = {}  # Those that no chunk has reached.
-        self._open: dict[int, tuple[Any, Any, list[Any]]] = {}  # Sharding, dtype and shards.
+        self._open: dict[int, tuple[Any, list[Any]]] = {}  # The others' shardings and shards.
         for members, destinations in parts:
             own = {i: at for at, i in enumerate(members) if side.leaves[i].devices}
             own = {
@@ -91,13 +91,9 @@ class Writer:
             if self._stopped:
                 return
             if (array := self._arrays.pop(chunk.leaf, None)) is not None:
-                self._open[chunk.leaf] = array.sharding, array.dtype, plain_shards(array)
-            shards = self._open[chunk.leaf][2]
+                self._open[chunk.leaf] = array.sharding, plain_shards(array)
+            shards = self._open[chunk.leaf][1]
             for place in chunk.places:
-                # Otherwise each chunk would cast the whole shard to integers and back.
-                casts = _packing.is_emulated(shards[place].dtype) and leaf.bits >= 8
-                if casts and not self._accumulate and chunk.box.size() < shards[place].size:
-                    shards[place] = _packing.view(shards[place], leaf, f"uint{leaf.bits}")
                 values = data.view(shards[place].dtype)
                 shard = _packing.unpack(shards[place], leaf, values, chunk.box, self._accumulate)
                 shards[place] = shard
@@ -115,12 +111,8 @@ class Writer:
             self._stopped = True
             for i, at in own.items():
                 if i in self._open:
-                    leaf, (sharding, dtype, shards) = self._side.leaves[i], self._open[i]
-                    for place, shard in enumerate(shards):
-                        if shard.dtype != dtype:
-                            shards[place] = _packing.view(shard, leaf, dtype)
                     self._arrays[i] = jax.make_array_from_single_device_arrays(
-                        leaf.shape, sharding, shards
+                        self._side.leaves[i].shape, *self._open[i]
                     )
                     del self._open[i]
                 arrays[at] = self._arrays[i]
