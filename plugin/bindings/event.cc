@@ -10,12 +10,14 @@
 #include <span>
 
 #include "bindings/common.h"
+#include "bindings/program.h"
 #include "bindings/repeat.h"
 #include "bindings/site.h"
 
 namespace xhost::bindings {
 namespace {
 
+using Claims = std::tuple<uint64_t, uint64_t, uint64_t>;
 using Ties = std::vector<std::pair<uint32_t, uint32_t>>;
 using Addresses = std::vector<uintptr_t>;
 using Streams = std::vector<std::tuple<int32_t, int64_t, uintptr_t>>;
@@ -84,9 +86,16 @@ class Event {
     Submit(args);
   }
 
-  void BindTaken(double timeout, const Taken& taken) {
-    Bind(timeout, taken.marks, nb::cast<const Program&>(taken.program), taken.sources,
-         taken.destinations, {}, taken.claims, {}, {}, {});
+  // With `if_peer_side`, the core may bind it at any later time, or never.
+  void BindTaken(double timeout, const Taken& taken, const Program& program,
+                 const std::vector<Selection>& selections, Claims pages,
+                 const nb::bytes& if_peer_side) {
+    Expansion expansion(program, &taken.sources, &taken.destinations, selections, {});
+    JaxXhost_Transfer_Args args = Args(timeout, taken.marks, program, expansion);
+    args.pages = {std::get<0>(pages), std::get<1>(pages), std::get<2>(pages)};
+    args.if_peer_side = {if_peer_side.c_str(), if_peer_side.size()};
+    guessed_ |= if_peer_side.size() > 0;
+    Submit(args);
   }
 
   // `count` is that of all addresses before these, so that a second try changes nothing.
@@ -143,7 +152,12 @@ class Event {
   }
 
   JaxXhost_Event* handle() const { return handle_; }
-  bool bound() const { return bound_; }
+  bool guessed() const { return guessed_; }
+  bool bound() {
+    if (guessed_ && !bound_)
+      api.Error_Destroy(api.Event_Await(handle_, JaxXhost_Bound, 0, &bound_));
+    return bound_;
+  }
 
  private:
   JaxXhost_Transfer_Args Args(double timeout, Marks marks,
@@ -175,7 +189,7 @@ class Event {
       Raise(WithoutGil([&] { return api.CrossHostTransferBuffers(&args); }));
       handle_ = args.event;
     }
-    bound_ = !args.bind_later;
+    bound_ |= !args.bind_later && !args.if_peer_side.size;
   }
 
   const nb::object owner_;
@@ -183,6 +197,7 @@ class Event {
   const JaxXhost_Transfer_Args common_;
   JaxXhost_Event* handle_ = nullptr;
   bool bound_ = false;
+  bool guessed_ = false;
   size_t supplied_ = 0;
 };
 
@@ -194,6 +209,7 @@ void BindEvent(nb::module_& m) {
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def_prop_ro("started", [](const Event& self) { return self.handle() != nullptr; })
       .def_prop_ro("bound", &Event::bound)
+      .def_prop_ro("guessed", &Event::guessed)
       .def("take_turn", &Event::TakeTurn)
       .def("bind", &Event::Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())

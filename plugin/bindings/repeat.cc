@@ -79,6 +79,7 @@ Plainness Repeats::JudgeContext() {
 }
 
 Repeats::Flat Repeats::Flatten(nb::handle tree) const {
+  if (tree.is_none()) return {{}, nb::none()};
   if (tree.type().is(hooks_.array_type)) {
     Flat flat{{}, nb::none()};
     flat.leaves.append(tree);
@@ -94,13 +95,12 @@ bool Repeats::Fits(LeafForm& form, nb::handle leaf) const {
   if (!leaf.type().is(form.type)) return false;
   bool is_array = form.type.is(hooks_.array_type);
   if (is_array && Invoke(hooks_.is_deleted, leaf).is(Py_True)) return false;
-  bool weak = is_array && !form.handle.is_none();
-  if (leaf.is(weak ? form.handle() : form.handle)) return true;
+  if (leaf.is(is_array ? form.handle() : form.handle)) return true;
   nb::object signature = Invoke(form.signature_of, leaf);
   if (!Equal(signature, nb::object(form.signature))) return false;
   // The next call's parts are likeliest to be these very objects, which compare for free.
   form.signature = std::move(signature);
-  if (weak) form.handle = nb::weakref(leaf);
+  if (is_array) form.handle = nb::weakref(leaf);
   return true;
 }
 
@@ -112,14 +112,14 @@ bool Repeats::Fits(Form& form, const Flat& flat) const {
 }
 
 // Programs are loops, so the search starts with what followed the latest repeat last time.
-std::shared_ptr<Repeat> Repeats::Find(const Flat& src, const Flat& dst) {
+std::shared_ptr<Repeat> Repeats::Search(nb::handle key, const Flat& src, const Flat& dst) {
   size_t before = latest_, first = before < known_.size() ? known_[before]->successor : 0;
   for (size_t tried = 0; tried < known_.size(); ++tried) {
     size_t index = (first + tried) % known_.size();
     std::shared_ptr<Repeat> repeat = known_[index];
     if (repeat->src.leaves.size() != src.leaves.size() ||
-        repeat->dst.leaves.size() != dst.leaves.size() || !Fits(repeat->src, src) ||
-        !Fits(repeat->dst, dst)) {
+        repeat->dst.leaves.size() != dst.leaves.size() || !Equal(key, repeat->key) ||
+        !Fits(repeat->src, src) || !Fits(repeat->dst, dst)) {
       continue;
     }
     if (before < known_.size()) known_[before]->successor = index;
@@ -153,9 +153,10 @@ std::vector<uintptr_t> Repeats::Addresses(const std::vector<nb::object>& shards)
   return addresses;
 }
 
-// Replaces the destinations with fenced ones, once earlier computations have finished with them.
-void Repeats::Consume(const Repeat& repeat, Taken& taken) const {
+void Repeats::Fence(Repeat& repeat, Taken& taken) const {
   auto place = [&](size_t member) { return repeat.dst.leaves[member].place; };
+  // Then a result is like the array that it replaces, and is likely to be the next destination.
+  bool committed = !(repeat.marks.second & 1);
   nb::list given = taken.arrays;
   taken.arrays = nb::steal<nb::list>(PySequence_List(given.ptr()));
   if (!taken.arrays.is_valid()) throw nb::python_error();
@@ -163,7 +164,11 @@ void Repeats::Consume(const Repeat& repeat, Taken& taken) const {
     nb::list operands;
     for (size_t member : members) operands.append(given[place(member)]);
     nb::object fenced = Invoke(fence, operands);
-    for (size_t i = 0; i < members.size(); ++i) taken.arrays[place(members[i])] = fenced[i];
+    for (size_t i = 0; i < members.size(); ++i) {
+      nb::object array = fenced[i];
+      taken.arrays[place(members[i])] = array;
+      if (committed) repeat.dst.leaves[members[i]].handle = nb::weakref(array);
+    }
   }
   std::vector<uintptr_t> before = Addresses(Shards(repeat.dst, taken.arrays));
   before.swap(taken.destinations);
@@ -173,50 +178,68 @@ void Repeats::Consume(const Repeat& repeat, Taken& taken) const {
     repeat.count_moves(InPathOrder(repeat.dst, given), InPathOrder(repeat.dst, taken.arrays),
                        addresses);
   }
-  // The results of one program are ready together.
-  for (const Repeat::Batch& batch : repeat.batches) {
-    Invoke(hooks_.wait, taken.arrays[place(batch.members.front())]);
-  }
 }
 
-std::optional<Taken> Repeats::Take(nb::handle arrays, nb::handle dsts, Loans& loans, bool troubled,
-                                   nb::handle admit) {
+std::optional<Taken> Repeats::Find(nb::handle key, nb::handle arrays, nb::handle dsts) {
   Plainness plainness = known_.empty() ? kNotPlain : JudgeContext();
   if (plainness == kNotPlain) return {};
   Flat src = Flatten(arrays), dst = Flatten(dsts);
-  std::shared_ptr<Repeat> repeat = Find(src, dst);
+  std::shared_ptr<Repeat> repeat = Search(key, src, dst);
   if (!repeat || (repeat->wide && plainness != kPlain)) return {};
 
-  std::vector<nb::object> read = Shards(repeat->src, src.leaves);
-  Taken taken{
-      repeat->program, repeat->claims, repeat->marks,   repeat->call,
-      dst.structure,   dst.leaves,     Addresses(read), Addresses(Shards(repeat->dst, dst.leaves))};
+  Taken taken{repeat,        repeat->marks, repeat->call,
+              dst.structure, dst.leaves,    Shards(repeat->src, src.leaves)};
+  for (const LeafForm& leaf : repeat->dst.leaves) {
+    if (!leaf.slot) continue;
+    nb::object slot = taken.slots.emplace_back(taken.arrays[leaf.place]);
+    taken.arrays[leaf.place] = nb::getattr(slot, array_name_);
+  }
+  taken.sources = Addresses(taken.read);
+  taken.destinations = Addresses(Shards(repeat->dst, taken.arrays));
   if (AnyShared(repeat->dst, taken)) return {};
-  // Sources come first: their computation may have failed, and then nothing is to be consumed.
-  if (!read.empty()) {
+  return taken;
+}
+
+std::vector<uint64_t> Repeats::Borrow(Taken& taken, Loans& loans, bool gathers) const {
+  std::vector<nb::object> read = std::move(taken.read);
+  if (gathers) {
+    for (nb::handle shard : read) Invoke(hooks_.wait, shard);
+  } else if (!read.empty()) {
     nb::list holds;
     for (nb::handle shard : read)
       holds.append(Invoke(hooks_.borrow, Invoke(hooks_.second_handle, shard)));
     loans.Add(std::move(holds), taken.sources);
   }
-  if (troubled || !Loans::Lenders(taken.destinations).empty())
-    admit(repeat->call, taken.destinations);
-  if (!repeat->batches.empty()) Consume(*repeat, taken);
-  return taken;
+  return Loans::Lenders(taken.destinations);
+}
+
+void Repeats::Claim(Taken& taken, bool waits) const {
+  std::shared_ptr<Repeat> repeat = std::move(taken.repeat);
+  if (!repeat) throw nb::value_error("it has been claimed already");
+  if (!repeat->batches.empty()) Fence(*repeat, taken);
+  for (nb::handle slot : std::exchange(taken.slots, {})) nb::setattr(slot, array_name_, nb::none());
+  if (!waits) return;
+  // The results of one program are ready together.
+  for (const Repeat::Batch& batch : repeat->batches) {
+    Invoke(hooks_.wait, taken.arrays[repeat->dst.leaves[batch.members.front()].place]);
+  }
+  for (const LeafForm& leaf : repeat->dst.leaves) {
+    if (leaf.slot && leaf.held) Invoke(hooks_.wait, taken.arrays[leaf.place]);
+  }
 }
 
 void BindRepeats(nb::module_& m) {
   using namespace nb::literals;
   using Object = nb::object;
-  using Leaves = std::vector<std::tuple<size_t, bool, Object, Object, Object, Object>>;
+  using Leaves = std::vector<std::tuple<size_t, bool, bool, Object, Object, Object, Object>>;
   using Batches = std::vector<std::pair<Object, std::vector<size_t>>>;
   nb::class_<Form>(m, "Form").def(
       "__init__",
       [](Form* self, Object structure, const Leaves& leaves, bool unsharded) {
         Form form{structure, {}, unsharded};
-        for (const auto& [place, held, type, signature_of, signature, handle] : leaves) {
+        for (const auto& [place, held, slot, type, signature_of, signature, handle] : leaves) {
           if (place >= leaves.size()) throw nb::value_error("there is no such leaf");
-          form.leaves.push_back({place, held, type, signature_of, signature, handle});
+          form.leaves.push_back({place, held, slot, type, signature_of, signature, handle});
         }
         new (self) Form(std::move(form));
       },
@@ -238,18 +261,22 @@ void BindRepeats(nb::module_& m) {
           },
           "array_type"_a, "flatten"_a, "is_deleted"_a, "shards"_a, "address"_a, "second_handle"_a,
           "borrow"_a, "wait"_a, "context"_a, "judge_context"_a)
-      .def("add",
-           [](Repeats& self, const Form& src, const Form& dst, const Batches& batches, bool wide,
-              Object program, Claims claims, Marks marks, Object call, Object count_moves) {
-             Repeat repeat{src, dst, {}, wide, program, claims, marks, call, count_moves};
-             for (const auto& [fence, members] : batches) {
-               repeat.batches.push_back({fence, members});
-             }
-             self.Add(std::move(repeat));
-           })
+      .def(
+          "add",
+          [](Repeats& self, Object key, const Form& src, const Form& dst, const Batches& batches,
+             bool wide, Marks marks, Object call, Object count_moves) {
+            Repeat repeat{key, src, dst, {}, wide, marks, call, count_moves};
+            for (const auto& [fence, members] : batches) {
+              repeat.batches.push_back({fence, members});
+            }
+            self.Add(std::move(repeat));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none())
       .def("clear", &Repeats::Clear)
-      .def("take", &Repeats::Take, nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
-           nb::arg());
+      .def("find", &Repeats::Find, nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("borrow", &Repeats::Borrow)
+      .def("claim", &Repeats::Claim);
 }
 
 }  // namespace xhost::bindings

@@ -8,16 +8,13 @@
 
 #include <memory>
 #include <optional>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "bindings/loans.h"
-#include "bindings/program.h"
 
 namespace xhost::bindings {
 
-using Claims = std::tuple<uint64_t, uint64_t, uint64_t>;
 using Marks = std::pair<uint64_t, uint64_t>;  // The sides of a JaxXhost_Origin.
 
 struct Hooks {
@@ -30,9 +27,9 @@ enum Plainness { kNotPlain, kPlainUnlessWide, kPlain };
 
 struct LeafForm {
   size_t place;  // In the pytree's own order.
-  bool held;
+  bool held, slot;
   nb::object type, signature_of, signature;
-  // Recognises a remote leaf that cannot change: a spec itself, or a weak reference to an array.
+  // Recognises a leaf that cannot change: a spec itself, or a weak reference to an array.
   nb::object handle;  // Or None.
 };
 
@@ -49,24 +46,23 @@ struct Repeat {
     std::vector<size_t> members;  // Indices into dst.leaves.
   };
 
+  nb::object key;  // Stands for the call's scope and options.
   Form src, dst;
   std::vector<Batch> batches;
   bool wide;
-  nb::object program;  // A Program.
-  Claims claims;
   Marks marks;
   nb::object call;         // What the trees were described as.
   nb::object count_moves;  // For when a fence had to copy.
   size_t successor = 0;    // The repeat that came next last time.
 };
 
-// The consumed destinations of one call, and what is needed to submit it.
+// The memory of one call that repeats another.
 struct Taken {
-  nb::object program;
-  Claims claims;
+  std::shared_ptr<Repeat> repeat;  // Until its destinations are claimed.
   Marks marks;
   nb::object call, structure;
-  nb::list arrays;  // In the pytree's own order.
+  nb::list arrays;                      // The destinations, in the pytree's own order.
+  std::vector<nb::object> read, slots;  // Until they are borrowed, and claimed.
   std::vector<uintptr_t> sources, destinations;
 
   nb::object AsTheyAre() const;
@@ -79,12 +75,14 @@ class Repeats {
   void Add(Repeat repeat) { known_.push_back(std::make_shared<Repeat>(std::move(repeat))); }
   // Freeing an object can let other threads in, so the table must be empty by then.
   void Clear() { auto dropped = std::exchange(known_, {}); }
-  // Borrows the sources into `loans` and consumes the destinations. It does nothing unless the call
-  // is like a known one in all but its memory, and no two of its leaves share any. Before it
-  // consumes, it calls `admit(call, destinations)`, which may raise, if the session is `troubled`
-  // or a destination is lent.
-  std::optional<Taken> Take(nb::handle arrays, nb::handle dsts, Loans& loans, bool troubled,
-                            nb::handle admit);
+  // Nothing, unless the call is like a known one in all but its memory, and no two of its leaves
+  // share any. It changes nothing.
+  std::optional<Taken> Find(nb::handle key, nb::handle arrays, nb::handle dsts);
+  // Waits for the sources, and unless it `gathers`, borrows them. Returns the destinations'
+  // lenders.
+  std::vector<uint64_t> Borrow(Taken& taken, Loans& loans, bool gathers) const;
+  // Consumes the destinations. If it `waits`, earlier computations have then finished with them.
+  void Claim(Taken& taken, bool waits) const;
 
  private:
   struct Flat {
@@ -94,12 +92,12 @@ class Repeats {
 
   Plainness JudgeContext();
   Flat Flatten(nb::handle tree) const;
-  std::shared_ptr<Repeat> Find(const Flat& src, const Flat& dst);
+  std::shared_ptr<Repeat> Search(nb::handle key, const Flat& src, const Flat& dst);
   bool Fits(LeafForm& form, nb::handle leaf) const;
   bool Fits(Form& form, const Flat& flat) const;
   std::vector<nb::object> Shards(const Form& form, const nb::list& leaves) const;
   std::vector<uintptr_t> Addresses(const std::vector<nb::object>& shards) const;
-  void Consume(const Repeat& repeat, Taken& taken) const;
+  void Fence(Repeat& repeat, Taken& taken) const;
 
   const Hooks hooks_;
   std::vector<std::shared_ptr<Repeat>> known_;
@@ -107,6 +105,7 @@ class Repeats {
   std::vector<nb::object> judged_values_;
   Plainness judgement_ = kNotPlain;
   const nb::object value_name_ = nb::steal(PyUnicode_InternFromString("value"));
+  const nb::object array_name_ = nb::steal(PyUnicode_InternFromString("_array"));  // Of a Slot.
 };
 
 void BindRepeats(nb::module_& m);

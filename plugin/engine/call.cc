@@ -36,6 +36,7 @@ uint64_t Message::size() const {
 }
 
 bool Call::Reached(JaxXhost_Stage stage, const Message* only) const {
+  if (stage == JaxXhost_Bound) return bound;
   if (stage == JaxXhost_Awaited) {
     auto receives = [](const Message& m) { return m.direction() == Direction::kReceive; };
     auto came = [&](const Message& m) { return receives(m) && !HoldsBack(m, JaxXhost_Met); };

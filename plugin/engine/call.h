@@ -74,7 +74,8 @@ struct Call {
   bool bound = true;
   uint64_t expected_bytes = 0;
   std::shared_ptr<const std::string> side, peer_side;  // If it needs the peers' to be planned.
-  bool late = false;  // Some of its memory is to be supplied or lent.
+  std::shared_ptr<Call> guess;  // What to bind it to, if the two have the same `peer_side`.
+  bool late = false;            // Some of its memory is to be supplied or lent.
   bool staged = false;
   std::vector<void*> supplied;
   std::optional<std::string> refusal;

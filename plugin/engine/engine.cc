@@ -46,6 +46,7 @@ void Engine::Propagate() {
   bool any = false;
   while (Call* call = ledger_.TakeChanged()) {
     any = true;
+    TryGuess(*call);
     if (call->error) Abandon(*call);
     ReleaseHeld(*call);
     for (Message& message : call->messages) {

@@ -29,6 +29,7 @@ class Engine final : Connector::Events, TransportEvents {
   Failure Submit(const std::shared_ptr<Call>& call);
   // Moves the memory of `from` into the call. False if that is bound or released already.
   bool Bind(Call& call, Call& from);
+  void BindIfGuessed(Call& call, std::shared_ptr<Call> guess);
   void Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after);
   Failure Lend(Call& call, JaxXhost_Staging& staging);
   void Abort(Call& call, Error error);
@@ -75,6 +76,8 @@ class Engine final : Connector::Events, TransportEvents {
          Waker caller_alarm, Fd epoll);
 
   // engine_start.cc: taking a turn, and giving it its memory.
+  void Attach(Call& call, Call& from, Time now);
+  void TryGuess(Call& call);
   static void HoldReceives(Call& call);
   void Push(Call& call, Driving& driving, Time now);
   void TakeSnapshots(Call& call);

@@ -50,8 +50,31 @@ bool Engine::Bind(Call& call, Call& from) {
   if (closed_ || call.bound || call.released) return false;
   Driving driving(*this);
   Time now = Clock::now();
+  Attach(call, from, now);
+  Push(call, driving, now);
+  return true;
+}
+
+void Engine::BindIfGuessed(Call& call, std::shared_ptr<Call> guess) {
+  Lock lock(mutex_);
+  if (closed_ || call.bound || call.released) return;
+  call.guess = std::move(guess);
+  if (!call.Reached(JaxXhost_Met)) return;
+  Driving driving(*this);
+  TryGuess(call);
+  Push(call, driving, Clock::now());
+}
+
+void Engine::TryGuess(Call& call) {
+  if (!call.guess || call.error || !call.Reached(JaxXhost_Met)) return;
+  std::shared_ptr<Call> guess = std::move(call.guess);
+  if (call.peer_side && *call.peer_side == *guess->peer_side) Attach(call, *guess, Clock::now());
+}
+
+void Engine::Attach(Call& call, Call& from, Time now) {
   ledger_.DropMeeting(call);
   call.bound = true;
+  call.guess = nullptr;
   call.cuda = from.cuda;
   call.late = from.late;
   call.staged = from.staged;
@@ -77,8 +100,6 @@ bool Engine::Bind(Call& call, Call& from) {
   }
   HoldReceives(call);
   for (Message& message : call.messages) Examine(message);
-  Push(call, driving, now);
-  return true;
 }
 
 void Engine::Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after) {

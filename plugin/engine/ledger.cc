@@ -112,6 +112,7 @@ void Ledger::Report(Call& call) {
     call.released = true;
     call.holds.reset();
     call.side = call.peer_side = nullptr;
+    call.guess = nullptr;
   }
   bool met = call.side && !call.error && !call.meeting_reported && call.Reached(JaxXhost_Met);
   call.meeting_reported |= met;

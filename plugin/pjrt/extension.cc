@@ -155,7 +155,10 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
     if (std::ranges::count_if(prepared.call->messages, remote) != std::ssize(event->channels)) {
       return Invalid("a spec uses a channel on which the call has taken no turn");
     }
-    if (event->engine->Bind(*event->call, *prepared.call)) {
+    if (auto [text, size] = args.if_peer_side; size) {
+      prepared.call->peer_side = std::make_shared<const std::string>(text, size);
+      event->engine->BindIfGuessed(*event->call, prepared.call);
+    } else if (event->engine->Bind(*event->call, *prepared.call)) {
       WatchDependencies(prepared, event->engine, event->call);
     }
     return {};
@@ -209,7 +212,7 @@ JaxXhost_Error* EventAwait(JaxXhost_Event* event, int32_t stage, double seconds,
   JaxXhost_Error* error = With(event, [&]() -> Failure {
     bool unless_met = stage & JAX_XHOST_UNLESS_MET;
     stage &= ~JAX_XHOST_UNLESS_MET;
-    if (stage < 0 || stage > JaxXhost_Drained) return Invalid(Cat("there is no stage ", stage));
+    if (stage < 0 || stage > JaxXhost_Bound) return Invalid(Cat("there is no stage ", stage));
     Failure failure;
     in_time = event->engine->Await(*event->call, event->only, static_cast<JaxXhost_Stage>(stage),
                                    unless_met, FromSeconds(seconds), failure);

@@ -44,7 +44,8 @@ class Preparer {
         missing(args_.src_ties, args_.num_src_ties) ||
         missing(args_.dst_ties, args_.num_dst_ties) || missing(args_.tag.data, args_.tag.size) ||
         missing(args_.description.data, args_.description.size) ||
-        missing(args_.side.data, args_.side.size)) {
+        missing(args_.side.data, args_.side.size) ||
+        missing(args_.if_peer_side.data, args_.if_peer_side.size)) {
       return Invalid("an array is null although its count is not 0");
     }
     if (args_.tag.size > kMaxTagBytes ||
@@ -192,6 +193,9 @@ class Preparer {
     call.holds = holds_;
     if (snapshots_ && (call.unmet || call.late)) {
       return Invalid("a snapshot cannot wait for buffers, events or supplied sources");
+    }
+    if (args_.if_peer_side.size && (snapshots_ || call.unmet || call.late || call.cuda)) {
+      return Invalid("if_peer_side needs host memory that is ready, and no snapshots");
     }
     std::shared_ptr<const std::string> description;
     Digest digest;

@@ -16,7 +16,9 @@ _Ties: TypeAlias = Sequence[tuple[int, int]]
 _Ints: TypeAlias = NDArray[np.int64]
 _OfLeaf: TypeAlias = Callable[[Any], Any]
 # The members of LeafForm in repeat.h.
-_LeafForm: TypeAlias = tuple[int, bool, type, _OfLeaf, object, object]
+_LeafForm: TypeAlias = tuple[int, bool, bool, type, _OfLeaf, object, object]
+
+_Selections: TypeAlias = Sequence[tuple[int, _Ints | None, _Ints | None]]
 
 class _Store(Protocol):
     def put(self, key: str, value: str) -> None: ...
@@ -83,27 +85,20 @@ class Repeats:
     ) -> None: ...
     def add(
         self,
+        key: object,
         src: Form,
         dst: Form,
         batches: Sequence[tuple[object, Sequence[int]]],
         wide: bool,
-        program: Program,
-        claims: tuple[int, int, int],
         marks: _Marks,
         call: object,
-        count_moves: Callable[[list[Any], list[Any], list[int]], None],
+        count_moves: Callable[[list[Any], list[Any], list[int]], None] | None,
         /,
     ) -> None: ...
     def clear(self) -> None: ...
-    def take(
-        self,
-        arrays: Any,
-        dsts: Any,
-        loans: Loans,
-        troubled: bool,
-        admit: Callable[[Any, list[int]], None],
-        /,
-    ) -> Taken | None: ...
+    def find(self, key: object, arrays: Any, dsts: Any, /) -> Taken | None: ...
+    def borrow(self, taken: Taken, loans: Loans, gathers: bool, /) -> list[int]: ...
+    def claim(self, taken: Taken, waits: bool, /) -> None: ...
 
 class Event:
     def __init__(
@@ -113,6 +108,8 @@ class Event:
     def started(self) -> bool: ...
     @property
     def bound(self) -> bool: ...
+    @property
+    def guessed(self) -> bool: ...
     def take_turn(
         self,
         timeout: float,
@@ -130,7 +127,7 @@ class Event:
         program: Program,
         sources: Sequence[int] | None,
         destinations: Sequence[int],
-        selections: Sequence[tuple[int, _Ints | None, _Ints | None]],
+        selections: _Selections,
         pages: tuple[int, int, int],
         src_ties: _Ties,
         dst_ties: _Ties,
@@ -141,7 +138,16 @@ class Event:
         self, count: int, addresses: Sequence[int], streams: Sequence[tuple[int, int, int]], /
     ) -> None: ...
     def lend(self, peer: int, sources: bool, data: int, emptied: int, /) -> tuple[int, int]: ...
-    def bind_taken(self, timeout: float, taken: Taken, /) -> None: ...
+    def bind_taken(
+        self,
+        timeout: float,
+        taken: Taken,
+        program: Program,
+        selections: _Selections,
+        pages: tuple[int, int, int],
+        if_peer_side: bytes,
+        /,
+    ) -> None: ...
     def connect(self, timeout: float, program: Program, /) -> None: ...
     def refuse(self, channels: _Channels, reason: str, /) -> None: ...
     def fail(self, code: int, message: str, /) -> None: ...

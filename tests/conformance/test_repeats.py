@@ -125,9 +125,10 @@ def test_options_are_not_forgotten(pair):
             ({"dst_index": backward}, NEW[::-1]),
             ({"axis": 1}, NEW),
         ]:
-            result = start(me.array(NEW, 0), me.array(OLD, 1), False, **options).result()
-            if me.rank == 1:
-                assert_equal(result, expected)
+            for repeats in False, True:
+                result = start(me.array(NEW, 0), me.array(OLD, 1), repeats, **options).result()
+                if me.rank == 1:
+                    assert_equal(result, expected)
         for options in {"axis": False}, {"accumulate": None}, {"timeout": -1}:
             with pytest.raises((TypeError, ValueError), match=next(iter(options))):
                 jax_xhost.transfer(me.array(NEW, 0), me.array(OLD, 1), **options)
@@ -286,18 +287,82 @@ def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(p
             assert_equal(dst[1], OLD)
 
 
-def test_narrow_types_and_slots_stay_on_the_general_path(pair):
+def test_narrow_types_stay_on_the_general_path(pair):
     @pair.run
     def _(me):
         for seed in range(2):
             narrow = pattern(8, jnp.int4, seed)
-            slot = jax_xhost.recycle(me.array(OLD, 1))
-            results = [
-                start(me.array(narrow, 0), me.zeros_like(narrow, 1), repeats=False).result(),
-                start(me.array(NEW, 0), slot, repeats=False).result(),
-            ]
+            result = start(me.array(narrow, 0), me.zeros_like(narrow, 1), repeats=False).result()
             if me.rank == 1:
-                assert_equal(results, [narrow, NEW])
+                assert_equal(result, narrow)
+
+
+def test_a_slot_is_used_once_and_after_its_arrays_last_reader(pair):
+    @pair.run
+    def _(me):
+        for step in range(3):
+            values, old = pattern((16, 16), seed=10 + step), me.array(OLD, 1)
+            seen, before = slow_copy(old) if me.rank == 1 else None, pointers(old)
+            slot = jax_xhost.recycle(old)
+            result = start(me.array(values, 0), slot, repeats=step > 0).result()
+            if me.rank == 1:
+                assert old.is_deleted() and pointers(result) == before
+                assert_equal([result, seen], [values, OLD])
+        if me.rank == 1:
+            with pytest.raises(ValueError, match="used"):
+                jax_xhost.transfer(me.array(NEW, 0), slot)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_each_repeat_has_its_own_index_which_is_checked(pair, sharded):
+    @pair.run
+    def _(me):
+        here, there = (me.sharding([(r, 0), (r, 1)], ["x"]) if sharded else r for r in (0, 1))
+        src, dst, expected = me.array(NEW, here), me.array(OLD, there), OLD.copy()
+        indices = [([0], [15]), ([9], [1]), ([3, 3, 12], [8, 0, 7]), (slice(4), np.arange(2, 6))]
+        for step, (read, written) in enumerate(indices):
+            dst = start(src, dst, step > 0, src_index=read, dst_index=written).result()
+            expected[written] = NEW[read]
+        for written, why in (
+            ([16, 0], "out of range"),
+            ([-1, 0], "wrapped"),
+            ([2, 2], "more than once"),
+        ):
+            with pytest.raises(ValueError, match=why):
+                jax_xhost.transfer(src, dst, src_index=[0, 1], dst_index=written)
+        if me.rank == 1:
+            assert_equal(dst, expected)
+
+
+@over("link")
+@pytest.mark.parametrize("first", [0, 1], ids=["sender first", "receiver first"])
+def test_a_link_plans_again_when_the_other_end_changes(pair, first):
+    @pair.run
+    def _(me):
+        def laid(rank, dims):
+            return me.sharding([(rank, 0), (rank, 1)], dims)
+
+        def call(step, values, dims):
+            if me.rank != first:
+                me.hear(step)
+            mine = me.array(values, laid(0, dims)) if me.rank == 0 else me.array(OLD, laid(1, rows))
+            transfer = me.link.receive(mine) if me.rank else me.link.send(mine)
+            if me.rank == first:
+                me.tell(step)
+            return transfer
+
+        rows, columns = ["x"], [None, "x"]
+        for step, dims in enumerate([rows, rows, rows, columns, columns, rows]):
+            values = pattern((16, 16), seed=step)
+            transfer = call(str(step), values, dims)
+            transfer.wait()
+            if me.rank == 1:
+                assert transfer._event.guessed == (step > 0)
+                assert_equal(transfer.result(), values)
+        with pytest.raises(jax_xhost.MismatchError) as caught:
+            call("last", NEW.reshape(8, 32), rows).wait()
+        if me.rank == 1:
+            assert_equal(caught.value.dsts, OLD)
 
 
 @jax.tree_util.register_dataclass

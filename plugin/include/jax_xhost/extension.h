@@ -239,6 +239,10 @@ typedef struct JaxXhost_Transfer_Args {
   uint64_t expected_bytes; /* With bind_later: what to show as its size meanwhile. */
   bool uncounted;          /* Leave the call out of Session_Stats. */
   JaxXhost_Origin origin;
+  /* For Event_Bind, to plan ahead of the peers: bind only once they have called, and only if their
+   * `side` is this one. Otherwise the call is reported as Met, as usual. The specs must be in host
+   * memory that is ready, and no snapshots. */
+  JaxXhost_Bytes if_peer_side;
 } JaxXhost_Transfer_Args;
 
 typedef enum {
@@ -250,7 +254,8 @@ typedef enum {
   JaxXhost_Met = 4,     /* Every peer has made its call, so Event_PeerSide has an answer. */
   JaxXhost_Awaited = 5, /* A peer has made its call, and wants to send; or none sends to it. */
   JaxXhost_Agreed = 6,  /* Every peer has agreed, so the call needs no more of their callers. */
-  JaxXhost_Drained = 7  /* No source that has been supplied so far is read any more. */
+  JaxXhost_Drained = 7, /* No source that has been supplied so far is read any more. */
+  JaxXhost_Bound = 8    /* It has its memory, or its refusal. */
 } JaxXhost_Stage;
 
 /* Add to a stage to have the wait give up early while Session_Collect has a call to bind. */
@@ -351,7 +356,8 @@ typedef struct JaxXhost_Extension {
 
   /* Since version 2. */
   /* Gives a bind_later call its memory, or its refusal. Of `args` it reads the dependencies, specs,
-   * cuda, description, pages, ties and refusal. It does nothing to a bound or released call. */
+   * cuda, description, pages, ties, refusal and if_peer_side. It does nothing to a bound or
+   * released call. */
   JaxXhost_Error* (*Event_Bind)(JaxXhost_Event* event, const JaxXhost_Transfer_Args* args);
   /* Fails a call that is not released yet, however far it has come, with a JaxXhost_Code. */
   void (*Event_Fail)(JaxXhost_Event* event, int32_t code, const char* message);

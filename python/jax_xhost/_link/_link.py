@@ -54,9 +54,8 @@ class Link:
         With `convert` it sends that function's result, and waits for the peer whenever `budget`
         bytes of that are on one device.
         """
-        with TraceAnnotation("jax_xhost.send"):
-            options = index, None, axis, False, convert, budget
-            return self._start(self._outward, arrays, None, options, tag, timeout)
+        options = index, None, axis, False, convert, budget
+        return self._start("send", self._outward, arrays, None, options, tag, timeout)
 
     def receive(
         self,
@@ -70,9 +69,8 @@ class Link:
         timeout: float | None = None,
     ) -> Transfer:
         """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
-        with TraceAnnotation("jax_xhost.receive"):
-            options = None, index, axis, accumulate, None, budget
-            return self._start(self._inward, None, dsts, options, tag, timeout)
+        options = None, index, axis, accumulate, None, budget
+        return self._start("receive", self._inward, None, dsts, options, tag, timeout)
 
     def close(self) -> None:
         """Lets sends end under their timeouts, cancels unmatched receives, and disconnects."""
@@ -89,11 +87,19 @@ class Link:
         return f"<Link to {self.peer}, {size}, {'closed' if self.closed else 'open'}>"
 
     def _start(
-        self, scope: Direction, arrays: Any, dsts: Any, options: Options, tag: Any, timeout: Any
+        self,
+        name: str,
+        scope: Direction,
+        arrays: Any,
+        dsts: Any,
+        options: Options,
+        tag: Any,
+        timeout: Any,
     ) -> Transfer:
         if not _compat.not_tracing():
-            raise _trees.refuse_tracing("Link.send" if scope is self._outward else "Link.receive")
+            raise _trees.refuse_tracing(f"Link.{name}")
         _lifecycle.refuse_if_forked()
         if self._session.closed:
             raise ValueError("this link is closed; connect again")
-        return start(self._session, scope, arrays, dsts, options, tag, timeout, None, False)
+        with TraceAnnotation(f"jax_xhost.{name}"):
+            return start(self._session, scope, arrays, dsts, options, tag, timeout, None, False)

@@ -10,10 +10,10 @@ import numpy as np
 
 from jax_xhost._memory import _backends
 from jax_xhost._memory._backend import Destinations
+from jax_xhost._runtime._recycle import slot_of
 from jax_xhost._runtime._session import reap_all
-from jax_xhost._tree import _rows, _trees
-from jax_xhost._tree._flatten import flatten, signature
-from jax_xhost._tree._slot import make_slot
+from jax_xhost._tree import _rows
+from jax_xhost._tree._flatten import flatten
 
 # A relay passes on whole parts, so more of them shorten each hop. Each costs a call at both ends.
 MAX_PARTS, MIN_PART_BYTES = 64, 32 << 20
@@ -95,7 +95,7 @@ class Wanted:
             elif i in self._first:
                 made[i] = made[self._first[i]]
             else:
-                made[i] = make_slot(leaf, (_trees.SLOT, signature(leaf)))
+                made[i] = slot_of(leaf)
         return {self.paths[i]: leaf for i, leaf in made.items()}
 
     def put_back(self, part: int, leaves: dict[str, Any] | None) -> None:

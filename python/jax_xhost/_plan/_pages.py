@@ -1,6 +1,5 @@
 """Shares the pages of a call's indices out among its pieces, and words what peers must agree on."""
 
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -37,6 +36,16 @@ class Paging(NamedTuple):
 def _digest(values: ArrayLike) -> int:
     digest = hashlib.blake2b(np.asarray(values, np.uint64).tobytes(), digest_size=8).digest()
     return int.from_bytes(digest) | _NO_COUNT
+
+
+def _choose(selection: Selection, selector: Selector) -> Selection:
+    """The pages that go from one shard to another."""
+    _, src, dst = selection
+    if selector is None or src is None or dst is None:
+        return selection
+    src_length, src_shard, dst_length, dst_shard = selector
+    ours = (src // src_length == src_shard) & (dst // dst_length == dst_shard)
+    return int(ours.sum()), src[ours] % src_length, dst[ours] % dst_length
 
 
 class Pager(NamedTuple):
@@ -85,17 +94,13 @@ class Pager(NamedTuple):
             # These digests must be compared even where another leaf's leave the call's unknown.
             claims.append((_digest(claim), *claim[1:]) if paging.split > all_split else claim)
 
-        @functools.cache
-        def chosen(number: int, selector: Selector) -> Selection:
-            count, src, dst = found[number]
-            if selector is None or src is None or dst is None:
-                return count, src, dst
-            src_length, src_shard, dst_length, dst_shard = selector
-            ours = (src // src_length == src_shard) & (dst // dst_length == dst_shard)
-            return int(ours.sum()), src[ours] % src_length, dst[ours] % dst_length
-
-        count, src_digest, dst_digest = (self._join([c[n] for c in claims]) for n in range(3))
-        return Pages([chosen(*each) for each in self.selectors], (count, src_digest, dst_digest))
+        chosen = {each: _choose(found[each[0]], each[1]) for each in set(self.selectors)}
+        count, src_digest, dst_digest = (
+            claims[0]
+            if len(claims) == 1
+            else (self._join([claim[n] for claim in claims]) for n in range(3))
+        )
+        return Pages(list(map(chosen.__getitem__, self.selectors)), (count, src_digest, dst_digest))
 
     def _join(self, claims: list[int]) -> int:
         """It depends on what each leaf claims, and not on how this process has grouped them."""

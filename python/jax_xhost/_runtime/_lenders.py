@@ -2,6 +2,7 @@
 be waiting for this call, so the wait must give way to a copy."""
 
 import time
+from collections.abc import Callable
 
 from jax_xhost._base import _abi
 from jax_xhost._runtime._call import Call
@@ -14,25 +15,25 @@ _PATIENCE_FOR_A_CALL = 0.01  # The lender's peer has not called yet.
 _PATIENCE_FOR_BYTES = 0.1  # It has, and may have lost its core for a while.
 
 
-def outwait(numbers: list[int], turn: Turn, call: Call, blocks: bool) -> None:
-    """Waits for these transfers to end, as long as that does no harm.
-
-    With `blocks`, the caller will wait for the result anyway.
-    """
-    # Until a sender has come, a call that only receives holds up nobody.
-    idles = blocks and not any(sends for _, sends in call.channels)
+def outwait(numbers: list[int], turn: Turn, call: Call, take_turn: Callable[[], None]) -> None:
+    """Waits for these transfers to end, as long as that does no harm."""
+    # Until a sender has come, a call that only receives, and will be waited for, holds up nobody.
+    idles = bool(turn._waiters) and not any(sends for _, sends in call.channels)
     for number in numbers:
         lender = next(filter(None, (s.pending.get(number) for s in sessions.copy())), None)
-        if lender and not _outwait(lender, turn, idles, call.backend.host):
+        if lender and not _outwait(lender, turn, take_turn, idles, call.backend.host):
             return
 
 
-def _outwait(lender: Turn, turn: Turn, idles: bool, can_copy: bool) -> bool:
+def _outwait(
+    lender: Turn, turn: Turn, take_turn: Callable[[], None], idles: bool, can_copy: bool
+) -> bool:
     theirs, ours = lender._event, turn._event
-    copy_time = theirs.progress()[1] / _COPY_RATE
     since, pause = time.monotonic(), 0.0002
     while theirs.wait(_abi.RELEASED | _abi.UNLESS_MET, pause) is False:
+        take_turn()  # Which lets it hear of its peers' calls.
         reap_all()
+        copy_time = theirs.progress()[1] / _COPY_RATE
         awaited = not ours.started or ours.wait(_abi.AWAITED, 0) is not False
         met = theirs.wait(_abi.MET, 0) is not False
         if (idles and not awaited) or (not can_copy and theirs.wait(_abi.AGREED, 0) is not False):

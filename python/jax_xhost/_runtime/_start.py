@@ -20,7 +20,7 @@ from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations, Sources
 from jax_xhost._memory._shards import DeviceSources
 from jax_xhost._plan._halves import Planned
-from jax_xhost._runtime import _lenders
+from jax_xhost._runtime import _lenders, _repeats
 from jax_xhost._runtime._call import DEFAULT_BUDGET, Call, Options, Scope, parse_budget
 from jax_xhost._runtime._feed import Feed
 from jax_xhost._runtime._session import Session, reap_all
@@ -43,32 +43,14 @@ def start(
     """With `blocks`, the caller will wait for the result. `caller` is the user's frame."""
     transfer = Transfer(session, scope, b"" if tag is None else _settings.parse_tag(tag), caller)
     transfer._waiters = blocks
-    src_index, dst_index, axis, accumulate, convert, budget = options
-    plain = src_index is dst_index is convert is None and accumulate is False
-    plain = plain and type(axis) is int and not axis
     stream = feed = None
-
-    def admit(call: Call, written: list[int]) -> None:
-        """The last step before the destinations are consumed."""
-        native = session.native
-        if native.troubled and (failure := native.check(call.channels, transfer._tag)):
-            raise session.report(failure, call.dst and dsts)
-        if lenders := _native.Loans.lenders(written):
-            _take_turn(transfer, call, timeout)  # Which lets it hear of its peers' calls.
-            _lenders.outwait(lenders, transfer, call, blocks)
-
     try:
-        timeout = _settings.timeout_or_default(timeout)
+        timeout, budget = _settings.timeout_or_default(timeout), options[-1]
         budget = budget if budget is DEFAULT_BUDGET else parse_budget(budget)
         reap_all()
-        if plain and (
-            taken := session.repeats.take(
-                arrays, dsts, transfer._loans, session.native.troubled, admit
-            )
-        ):
-            transfer._call, transfer._destinations = taken.call, taken
-            session.pending[transfer._id] = transfer
-            transfer._event.bind_taken(timeout, taken)
+        key = _repeats.key_of(scope, options)
+        if key and (taken := session.repeats.find(key, arrays, dsts)):
+            _repeat(transfer, taken, dsts, options, timeout)
         else:
             if not _compat.not_tracing():
                 raise _trees.refuse_tracing("transfer")
@@ -77,8 +59,8 @@ def start(
             src, dst, shared = _backends.find_memory(
                 None if unready else call.src, src_leaves, call.dst, dst_leaves
             )
-            if plain and not shared and not stream:
-                session.repeats.learn(call, src_leaves, dst_leaves)
+            if key and not (shared or stream or session.listener):
+                session.repeats.learn(key, call, src_leaves, dst_leaves)
             # Sources come first: if their computation has failed, nothing is to be consumed.
             sources: Sources | Feed | None = None
             if stream:
@@ -88,7 +70,9 @@ def start(
                 sources = call.backend.borrow(session, src, gathers, transfer._loans)
                 if call.planned:
                     sources.expose(call.planned.plan, call.planned.pages)
-            admit(call, dst.addresses if dst else [])
+            _admit(
+                transfer, call, dsts, _native.Loans.lenders(dst.addresses if dst else ()), timeout
+            )
             if dst and not call.backend.host:
                 _backends.check_not_lent(dst)
             destinations: Destinations | Arrivals | None = dst and call.backend.claim(session, dst)
@@ -100,7 +84,7 @@ def start(
             if call.planned:
                 bind(call.planned)
             else:
-                _bind_later(transfer, timeout, sources, bind)
+                _bind_later(transfer, timeout, sources, bind, None)
             if feed:
                 transfer._waiters, stream = not unready, None
                 feed.run_unattended(transfer) if unready else feed.run(transfer)
@@ -110,7 +94,9 @@ def start(
         if feed and not stream:
             _abandon(transfer, feed, error)
             raise
-        consumed = None if transfer._event.bound else transfer._destinations
+        consumed = (
+            None if transfer._event.bound or transfer._event.guessed else transfer._destinations
+        )
         transfer._refuse(scope.channels(arrays, dsts), error)
         if feed and transfer._event.started:
             feed.fail(error)
@@ -122,6 +108,41 @@ def start(
             raise session.report(failure, consumed.as_they_are()) from error
         raise
     return _follow(transfer)
+
+
+def _repeat(
+    transfer: Transfer, taken: _native.Taken, dsts: Any, options: Options, timeout: float
+) -> None:
+    """The same steps, with what the bindings know of an earlier call."""
+    session, event, call = transfer._session, transfer._event, taken.call
+    if planned := call.planned:
+        selections, claims = planned.plan.plain_pages or _repeats.pages_of(call, options)
+    lenders = session.repeats.borrow(taken, transfer._loans, call.gathers)
+    if lenders or session.native.troubled:
+        _admit(transfer, call, dsts, lenders, timeout)
+    session.repeats.claim(taken, True)
+    transfer._call, transfer._destinations = call, call.dst and taken
+    session.pending[transfer._id] = transfer
+    if planned:
+        event.bind_taken(timeout, taken, planned.plan.program, selections, claims, b"")
+    else:
+        bind = functools.partial(_bind_taken, event, timeout, taken)
+        _bind_later(transfer, timeout, None, bind, call.heard)
+
+
+def _bind_taken(
+    event: _native.Event, timeout: float, taken: _native.Taken, planned: Planned, guess: bytes = b""
+) -> None:
+    event.bind_taken(timeout, taken, planned.plan.program, *planned.pages, guess)
+
+
+def _admit(transfer: Transfer, call: Call, dsts: Any, lenders: list[int], timeout: float) -> None:
+    """The last step before the destinations are consumed."""
+    session = transfer._session
+    if session.native.troubled and (failure := session.native.check(call.channels, transfer._tag)):
+        raise session.report(failure, call.dst and dsts)
+    if lenders:
+        _lenders.outwait(lenders, transfer, call, lambda: _take_turn(transfer, call, timeout))
 
 
 def _abandon(transfer: Transfer, feed: Feed, error: BaseException) -> None:
@@ -199,7 +220,8 @@ def _bind_later(
     transfer: Transfer,
     timeout: float,
     sources: Sources | Feed | None,
-    bind: Callable[[Planned], None],
+    bind: Callable[..., None],
+    guess: tuple[Planned, bytes] | None,
 ) -> None:
     """Leaves planning and binding to whichever thread first sees that the peers have called."""
     event, call, hear = transfer._event, transfer._call, transfer._call.hear
@@ -221,6 +243,7 @@ def _bind_later(
                 planned = plan(isinstance(sources, Sources) and sources.gathers)
                 code, why = _abi.SYSTEM, "the transfer could not be started"
                 bind(planned)
+                call.heard = None if planned.pages.selections else (planned, text)
                 if isinstance(sources, Feed):
                     sources.supply()
             except Exception as error:
@@ -234,6 +257,8 @@ def _bind_later(
         try:
             transfer._binder = bind_if_met
             _take_turn(transfer, call, timeout)
+            if guess:  # If they say the same again, the core binds it by itself.
+                bind(*guess)
             bind_if_met()
             if sources and not event.bound and event.wait(_abi.ENDED, 0) is False:
                 sources.detach(call.ours)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
@@ -18,6 +18,7 @@ Index: TypeAlias = _Flat | Mapping[str, _Flat | None]
 Axis: TypeAlias = int | Mapping[str, int | None]
 Axes: TypeAlias = int | tuple[int, ...]  # One for all leaves, or one for each.
 
+_FEW = 64
 _WHOLE_CURE = "pass a dict from path prefix to index, with None for that leaf"
 
 
@@ -110,10 +111,14 @@ def parse_rows(index: Any, name: str, tree: Tree, axes: Axes, repeats: bool) -> 
     """A checked copy of the index."""
     if index is None or not tree.kinds:
         return NO_ROWS
-    by_key = index if isinstance(index, Mapping) else {"": index}
-    given = list(by_key.values())
-    owners, parts = _share_out(tree, tuple(by_key), tuple(v is not None for v in given), axes, name)
-    return Rows(owners, tuple(_parse(given[k], name, side, a, repeats) for k, a, side in parts))
+    if isinstance(index, Mapping):
+        given = list(index.values())
+        owners, parts = _share_out(
+            tree, tuple(index), tuple(v is not None for v in given), axes, name
+        )
+    else:
+        given, (owners, parts) = [index], _share_out(tree, ("",), (True,), axes, name)
+    return Rows(owners, tuple([_parse(given[k], name, side, a, repeats) for k, a, side in parts]))
 
 
 def check_rows(side: Side, rows: Rows, axes: Axes) -> None:
@@ -155,6 +160,15 @@ def check_integers(index: Any, values: np.ndarray[Any, Any], name: str) -> None:
         )
 
 
+def _few(index: Any) -> list[int]:
+    """A short index as a list, which is checked several times faster than NumPy would."""
+    if type(index) is np.ndarray and index.size <= _FEW and index.dtype.kind in "iu":
+        index = index.tolist()
+    if type(index) is list and len(index) <= _FEW and set(map(type, index)) == {int}:
+        return index
+    return [index] if type(index) is int else []
+
+
 def _parse(index: Any, name: str, side: Side, axis: int, repeats: bool) -> Ints:
     lengths = _lengths(side, axis)
     if None in lengths:
@@ -162,7 +176,13 @@ def _parse(index: Any, name: str, side: Side, axis: int, repeats: bool) -> Ints:
             f"axis {axis} is out of range for {side.name(lengths[None])}, which {name} covers; "
             f"{_WHOLE_CURE}"
         )
-    bound = min((length for length in lengths if length is not None), default=None)
+    bound = min(cast(Iterable[int], lengths), default=None)
+    if (
+        (few := _few(index))
+        and 0 <= min(few) <= max(few) < (bound or 0)
+        and (repeats or len(set(few)) == len(few))
+    ):
+        return np.array(few, np.int64)
 
     def check(value: int, is_end: bool = False) -> None:
         if value < 0:
