@@ -12,10 +12,11 @@ import pytest
 from jax_xhost.cli import _machine, main
 from jax_xhost.cli._arguments import KIB, MIB
 from jax_xhost.cli._launcher import reserved_port
-from jax_xhost.cli.bench import _cases, _data, _network, _pingpong, _worker
+from jax_xhost.cli.bench import _cases, _data, _network, _pingpong, _pipeline, _spread, _worker
 from jax_xhost.cli.bench._method import Unavailable
 from jax_xhost.cli.bench._options import JAX_METHODS
 from jax_xhost.cli.bench._report import Report
+from jax_xhost.cli.bench._results import result as make_result
 
 COMMAND = [sys.executable, "-m", "jax_xhost", "bench", "--quick"]
 ENV = os.environ | {"JAX_PLATFORMS": "cpu"}
@@ -35,6 +36,14 @@ def measured(result):
     return {row["method"]: row for row in result["rows"] if "skipped" not in row}
 
 
+def only_round(result, name):
+    """A quick run has one round, so its ratios are withheld and both quartiles are that round's."""
+    spread = result["spreads"][name]
+    assert name not in result["ratios"] and spread["withheld"] == "too few"
+    assert spread["rounds"] == 1 and spread["low"] == spread["high"]
+    return pytest.approx(spread["low"])
+
+
 def test_every_method_on_every_ping_pong_workload(tmp_path):
     workloads = ["sweep", "small", "model", "reshard", "pages"]
     plot = tmp_path / "sweep.png"
@@ -50,10 +59,9 @@ def test_every_method_on_every_ping_pong_workload(tmp_path):
         assert len({row["bytes"] for row in rows.values()}) == 1
         assert all(row["wrong"] == 0 and 0 < row["p50"] <= row["p99"] for row in rows.values())
         fastest = min(rows[name]["p50"] for name in JAX_METHODS)
-        assert result["ratios"]["JAX"] == pytest.approx(fastest / rows["xhost"]["p50"])
-        assert f"{result['ratios']['JAX']:.2f}x" in text
-        assert ("contiguous" in result["ratios"]) == (result["workload"] in ("reshard", "pages"))
-    assert "jaxlib" in text and "loopback" in text
+        assert only_round(result, "JAX") == fastest / rows["xhost"]["p50"]
+        assert ("contiguous" in result["spreads"]) == (result["workload"] in ("reshard", "pages"))
+    assert "jaxlib" in text and "loopback" in text and "too few: " in text
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
@@ -65,20 +73,21 @@ def test_the_workloads_of_this_library_alone(tmp_path):
     assert {result["transport"] for result in results} == {"shm"}
     assert all(row["wrong"] == 0 for result in results for row in result["rows"])
     assert [row["leaves"] for row in leaves["rows"]] == [400, 40]
-    assert list(link["ratios"]) == ["link / in-job rate"]
+    assert list(link["spreads"]) == ["link / in-job rate"]
     assert list(measured(memory)) == ["contiguous", "reshard"]
     for row in memory["rows"]:
         assert max(row["sender_growth"], row["receiver_growth"]) < row["bytes"]
-    assert [len(crowd["ratios"]) for crowd in crowds] == [2, 2]
+    assert [len(crowd["spreads"]) for crowd in crowds] == [2, 2]
 
 
 def test_converting_is_compared_with_converting_first(tmp_path):
     _, [result] = bench(tmp_path, "--transports=shm", "--workloads=convert")
     streamed, all_first = result["rows"]
     assert streamed["wrong"] == all_first["wrong"] == 0
-    time, first, compilations = result["ratios"].values()
-    assert time == pytest.approx(streamed["p50"] / all_first["p50"])
-    assert first > 0 and compilations == 0
+    time = only_round(result, "time / that of converting first")
+    assert time == streamed["p50"] / all_first["p50"]
+    assert 0 < all_first["compiling"] < all_first["first"]
+    assert result["ratios"] == {"compilations in later calls": 0}
 
 
 def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
@@ -87,10 +96,10 @@ def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
     for result in staged:
         direct, row = result["rows"]
         assert row["wrong"] == row["reallocated"] == 0
-        assert [*result["ratios"].values()] == [pytest.approx(direct["p50"] / row["p50"])]
+        assert only_round(result, "staged / direct rate") == direct["p50"] / row["p50"]
     rows = measured(published)
     assert rows["fetch"]["wrong"] == 0
-    assert published["ratios"]["fetch / link rate"] == rows["link"]["p50"] / rows["fetch"]["p50"]
+    assert only_round(published, "fetch / link rate") == rows["link"]["p50"] / rows["fetch"]["p50"]
 
 
 def test_encryption_is_compared_with_the_ssl_module(tmp_path):
@@ -99,8 +108,8 @@ def test_encryption_is_compared_with_the_ssl_module(tmp_path):
     assert result["transport"] == "tcp" and rows.keys() >= {"encrypted", "ssl"}
     assert all(row["wrong"] == 0 for row in rows.values())
     ours = rows.pop("encrypted")["p50"]
-    [ratio] = result["ratios"].values()
-    assert ratio == pytest.approx(min(row["p50"] for row in rows.values()) / ours)
+    ratio = only_round(result, "rate / that of the faster ssl socket")
+    assert ratio == min(row["p50"] for row in rows.values()) / ours
 
 
 def test_the_pipeline_crosses_a_limited_link(tmp_path):
@@ -116,7 +125,16 @@ def test_the_pipeline_crosses_a_limited_link(tmp_path):
     assert rows["transfer"]["step"] > 0.8 * 256 * KIB * 8 / 100e6
     loops = ("slots", "slots_ahead", "plain", "device_put")
     assert [rows[name]["wrong"] for name in loops] == [0] * 4
-    assert len(result["ratios"]) == 4
+    serial, transfer = rows["compute"]["step"] + rows["transfer"]["step"], rows["transfer"]["step"]
+    for name in loops:
+        share = only_round(result, f"{name}, share of the transfer hidden")
+        assert share == (serial - rows[name]["step"]) / transfer
+
+
+def test_the_share_hidden_is_the_median_of_each_rounds_own():
+    times = {"compute": [1, 2, 3, 4, 5], "transfer": [2] * 5, "slots": [1, 2.2, 5, 4.4, 5.6]}
+    figure = _pipeline.hidden(times, "slots")
+    assert figure[:3] == pytest.approx((0.7, 0.8, 0.9)) and not figure.withheld
 
 
 def test_under_another_launcher():
@@ -181,7 +199,41 @@ def test_cases_have_the_sizes_that_they_claim():
 def test_ratios_above_one_mean_that_this_library_is_faster():
     times = {"xhost": 2.0, "pull": 10.0, "device_put": 30.0, "memcpy": 1.0}
     rows = [{"method": method, "p50": p50} for method, p50 in times.items()]
-    assert _pingpong.ratios("sweep", rows) == {"memcpy": 0.5, "JAX": 5.0, "device_put": 15.0}
+    # The machine's speed changes from round to round, for all alike.
+    turns = {method: [[p50 * k] for k in (1, 9, 0.2, 3, 0.5)] for method, p50 in times.items()}
+    found = make_result("sweep", "", "", rows, _pingpong.ratios("sweep", rows, turns))
+    assert found["ratios"] == pytest.approx({"memcpy": 0.5, "JAX": 5.0, "device_put": 15.0})
+
+
+@pytest.mark.parametrize(
+    ("theirs", "shown", "ratios"),
+    [
+        ([321, 321], "too few", {}),
+        ([2, 2, 2, 2], "too few", {}),
+        ([1, 2, 4, 8, 16], "too wide  2.00 to 8.00", {}),
+        ([1.9, 2, 321, 2.1, 0.1], "2.00x  1.90 to 2.10", {"JAX": 2}),
+    ],
+)
+def test_a_ratio_is_given_only_if_its_rounds_support_it(theirs, shown, ratios, capsys):
+    figures = {"JAX": _spread.ratio(theirs, [1] * len(theirs))}
+    report = Report({}, 1)
+    report.add(make_result("sweep", "1 KiB", "shm", [], figures))
+    report.close()
+    text = capsys.readouterr().out
+    assert shown in text and "321" not in text
+    assert report.as_json()["results"][0]["ratios"] == ratios
+
+
+def test_a_share_near_zero_is_given_and_a_scattered_one_is_not():
+    assert not _spread.share([-0.1, -0.05, 0, 0.05, 0.1]).withheld
+    assert _spread.share([0, 0.2, 0.5, 0.8, 1]).withheld == "too wide"
+
+
+def test_a_row_shows_its_spread(capsys):
+    rows = [{"method": "many", "bytes": 1, **_spread.timing([1, 9, 10, 11, 50])}]
+    assert rows[0]["spread"] == pytest.approx(0.1) and "spread" not in _spread.timing([1])
+    Report({}, 1).add(make_result("sweep", "1 KiB", "shm", rows, {}))
+    assert "10%" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A float32 model that is transposed and cast as it is sent, beside converting it all first."""
 
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +11,12 @@ import jax.numpy as jnp
 import jax_xhost
 from jax_xhost._runtime._call import DEFAULT_BUDGET
 from jax_xhost.cli._arguments import format_size
-from jax_xhost.cli.bench import _data, _memory
+from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, model_shapes
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 STREAMED, ALL_FIRST = "convert=", "jit, then send"
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -35,18 +34,16 @@ def measure(context: Context) -> Result:
     try:
         context.ranks.barrier()
         context.require(_memory.problem(case))
-        rows, ratios = _compare(context, case, budget)
     except Unavailable as reason:
-        rows, ratios = [skipped(STREAMED, reason)], {}
-    transport = transport_used(context.options.transport)
-    return Result(workload="convert", title=title, transport=transport, rows=rows, ratios=ratios)
+        return result("convert", title, context.options.transport, [skipped(STREAMED, reason)], {})
+    return _compare(context, case, budget, title)
 
 
 def _sources(case: Case) -> _data.Leaves:
     return _data.ready([leaf.astype(jnp.float32) for leaf in _data.sources(case, CHECKED_SEED)])
 
 
-def _compare(context: Context, case: Case, budget: int) -> tuple[list[Row], dict[str, float]]:
+def _compare(context: Context, case: Case, budget: int, title: str) -> Result:
     shapes, there = [shape[::-1] for shape in case.shapes], _data.on_device(context.peer)
     if context.serves:
         arrays, dsts = _sources(case), _data.elsewhere(shapes, there, jnp.bfloat16)
@@ -98,16 +95,15 @@ def _compare(context: Context, case: Case, budget: int) -> tuple[list[Row], dict
     wrong[ALL_FIRST] = check()
 
     rows: list[Row] = []
+    times: dict[str, list[float]] = {}
     for method, ((first, first_growth), *later) in runs.items():
-        times = sorted(elapsed for elapsed, _ in later)
+        times[method] = [elapsed for elapsed, _ in later]
         sender, receiver = context.ranks.gather(max(growth for _, growth in later))
         rows.append(
             {
                 "method": method,
                 "bytes": 2 * sum(map(math.prod, shapes)),
-                "p50": statistics.median(times),
-                "p99": times[-1],
-                "samples": len(times),
+                **_spread.timing(times[method]),
                 "first": first + compiling * (method == ALL_FIRST),
                 "sender_growth": sender,
                 "receiver_growth": receiver,
@@ -115,9 +111,8 @@ def _compare(context: Context, case: Case, budget: int) -> tuple[list[Row], dict
                 "wrong": wrong[method],
             }
         )
-    ours, theirs = rows
-    return rows, {
-        "time / that of converting first": ours["p50"] / theirs["p50"],
-        "extra time of a first call / compiling": (ours["first"] - ours["p50"]) / compiling,
-        "compilations in later calls": sum(context.ranks.gather(len(compiled))),
-    }
+    rows[1]["compiling"] = compiling
+    figures = {"time / that of converting first": _spread.ratio(times[STREAMED], times[ALL_FIRST])}
+    found = result("convert", title, transport_used(context.options.transport), rows, figures)
+    found["ratios"]["compilations in later calls"] = sum(context.ranks.gather(len(compiled)))
+    return found

@@ -6,11 +6,11 @@ import statistics
 import time
 
 from jax_xhost.cli._arguments import KIB, MIB, format_size
-from jax_xhost.cli.bench import _data, _pingpong
+from jax_xhost.cli.bench import _data, _pingpong, _spread
 from jax_xhost.cli.bench._cases import flat
 from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
 from jax_xhost.cli.bench._ours import transport_used
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 SIZES = (KIB, MIB)
 
@@ -20,7 +20,7 @@ _METHODS = ("xhost", "socket")
 
 def measure(context: Context, nbytes: int) -> Result:
     case = flat(nbytes)
-    rows = []
+    rows, figures = [], {}
     for name in _METHODS:
         try:
             if context.options.distributed:
@@ -31,25 +31,21 @@ def measure(context: Context, nbytes: int) -> Result:
             continue
         method.load(_data.sources(case, _pingpong.TIMED_SEED))
         play(method, 2)
-        row = {"method": name, "bytes": nbytes, **_alone_and_together(context, method)}
+        alone, together = _alone_and_together(context, method)
+        figures[f"{name}, all pairs / one pair"] = _spread.ratio(together, alone)
+        row: Row = {"method": name, "bytes": nbytes, "samples": len(together)}
+        row |= {"pair_rate": statistics.median(alone), "crowd_rate": statistics.median(together)}
+        row |= _spread.spread(together)
         row["wrong"] = _pingpong.count_wrong(method, _data.sources(case, _pingpong.CHECKED_SEED))
         method.close()
         rows.append(row)
     cores = len(os.sched_getaffinity(0))
-    return Result(
-        workload="crowd",
-        title=f"{context.ranks.size} processes on {cores} cores, {format_size(nbytes)}",
-        transport=transport_used(context.options.transport),
-        rows=rows,
-        ratios={
-            f"{row['method']}, all pairs / one pair": row["crowd_rate"] / row["pair_rate"]
-            for row in rows
-            if "skipped" not in row
-        },
-    )
+    title = f"{context.ranks.size} processes on {cores} cores, {format_size(nbytes)}"
+    return result("crowd", title, transport_used(context.options.transport), rows, figures)
 
 
-def _alone_and_together(context: Context, method: Method) -> Row:
+def _alone_and_together(context: Context, method: Method) -> list[list[float]]:
+    """Each round's rate with one pair, and with all."""
     options, ranks = context.options, context.ranks
     ranks.barrier()
     estimate = ranks.gather(min(play(method, 20), default=0.0))[0]
@@ -58,8 +54,7 @@ def _alone_and_together(context: Context, method: Method) -> Row:
     for _ in range(options.rounds):
         for pairs, measured in rates.items():
             measured.append(_rate(context, method, pairs, trips))
-    alone, together = map(statistics.median, rates.values())
-    return {"pair_rate": alone, "crowd_rate": together}
+    return list(rates.values())
 
 
 def _rate(context: Context, method: Method, pairs: int, trips: int) -> float:

@@ -15,7 +15,7 @@ from jax_xhost.cli.bench._cases import Case, flat, rows_to_columns
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh, two_devices_problem
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 
 def measure(context: Context) -> Result:
@@ -29,13 +29,8 @@ def measure(context: Context) -> Result:
             rows.append({"method": label, **_move_once(context, case)})
         except Unavailable as reason:
             rows.append(skipped(label, reason))
-    return Result(
-        workload="memory",
-        title=f"peak memory, {format_size(huge)}",
-        transport=transport_used(context.options.transport),
-        rows=rows,
-        ratios={},
-    )
+    transport = transport_used(context.options.transport)
+    return result("memory", f"peak memory, {format_size(huge)}", transport, rows, {})
 
 
 def problem(case: Case) -> str | None:

@@ -18,6 +18,8 @@ WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "publish", "crowd", "pip
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")
 METHODS = ("xhost", *JAX_METHODS, "mpi4jax", *CEILINGS)
+# The columns of the table of ratios. "JAX" is the fastest of `JAX_METHODS`.
+AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
 
 
 @dataclasses.dataclass(frozen=True)

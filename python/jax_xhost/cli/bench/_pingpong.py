@@ -6,17 +6,16 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
-import numpy as np
 
 import jax_xhost
-from jax_xhost.cli.bench import _carriers, _ceilings, _data, _encrypted, _ours, _peers
+from jax_xhost.cli.bench import _carriers, _ceilings, _data, _encrypted, _ours, _peers, _spread
 from jax_xhost.cli.bench._cases import Case, Group
 from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
-from jax_xhost.cli.bench._options import CEILINGS, JAX_METHODS
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._options import AGAINST, JAX_METHODS
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 METHODS: dict[str, Callable[[Context, Case], Method]] = {
     "xhost": _ours.Xhost,
@@ -40,6 +39,9 @@ METHODS: dict[str, Callable[[Context, Case], Method]] = {
 _WARM_BELOW_SECONDS = 0.1
 
 TIMED_SEED, CHECKED_SEED = 1, 2
+
+# For each row and each round, the seconds that its round trips took.
+Turns = dict[str, list[list[float]]]
 
 
 def start_afresh() -> None:
@@ -80,11 +82,12 @@ def measure(context: Context, group: Group) -> Result:
             if name not in ("link", "shuttle"):  # To load these takes a transfer.
                 rows[label]["first"] = first
 
-        for label, times in _take_turns(context, methods).items():
-            p50, p99 = np.percentile(times, [50, 99]) / 2
-            rows[label] |= {"samples": len(times), "p50": float(p50), "p99": float(p99)}
-            if rows[label]["leaves"] > 1:
-                rows[label]["per_leaf"] = float(p50) / rows[label]["leaves"]
+        turns = _take_turns(context, methods)
+        for label, rounds in turns.items():
+            row = rows[label]
+            row |= _spread.timing([trip / 2 for turn in rounds for trip in turn])
+            if row["leaves"] > 1:
+                row["per_leaf"] = row["p50"] / row["leaves"]
 
         sources.cache_clear()
         for label, method in methods.items():
@@ -94,13 +97,8 @@ def measure(context: Context, group: Group) -> Result:
                 context.ranks.gather(jax_xhost.stats()["reallocated"])
             )
         transport = _ours.transport_used(context.options.transport)
-    return Result(
-        workload=group.workload,
-        title=group.title,
-        transport=transport,
-        rows=list(rows.values()),
-        ratios=ratios(group.workload, [rows[label] for label in methods]),
-    )
+    figures = ratios(group.workload, [rows[label] for label in methods], turns)
+    return result(group.workload, group.title, transport, list(rows.values()), figures)
 
 
 def two_devices_problem() -> str | None:
@@ -124,37 +122,47 @@ def _first_call(method: Method) -> float:
     return max(context.ranks.gather(elapsed))
 
 
-def _take_turns(context: Context, methods: dict[str, Method]) -> dict[str, list[float]]:
+def _take_turns(context: Context, methods: dict[str, Method]) -> Turns:
     """Gives every method one turn in each round, so that a noisy moment hits them all."""
     options = context.options
-    times: dict[str, list[float]] = {label: [] for label in methods}
-    latest = {label: play(method, 1) for label, method in methods.items()}
+    turn_seconds = options.seconds / options.rounds
+
+    def turn(method: Method, earlier: list[list[float]]) -> list[float]:
+        context.ranks.barrier()
+        latest = earlier[-1] if earlier else play(method, 1)
+        estimate = context.ranks.gather(statistics.median(latest or [0.0]))[0]
+        if not earlier and estimate >= max(turn_seconds, _WARM_BELOW_SECONDS):
+            return latest  # The trip that was to size the turn has filled it.
+        untimed = int(estimate < _WARM_BELOW_SECONDS)
+        return play(method, untimed + math.ceil(turn_seconds / estimate))[untimed:]
+
+    turns: Turns = {label: [] for label in methods}
     for _ in range(options.rounds):
         for label, method in methods.items():
-            context.ranks.barrier()
-            estimate = context.ranks.gather(statistics.median(latest[label] or [0.0]))[0]
-            trips = math.ceil(options.seconds / options.rounds / estimate)
-            untimed = int(estimate < _WARM_BELOW_SECONDS)
-            latest[label] = play(method, untimed + trips)[untimed:]
-            times[label] += latest[label]
+            turns[label].append(turn(method, turns[label]))
     context.ranks.barrier()
-    return context.ranks.gather(times)[0]
+    return context.ranks.gather(turns)[0]
 
 
-def ratios(workload: str, rows: list[Row]) -> dict[str, float]:
-    """Ratios of medians. Above 1, this library is the faster one."""
+def ratios(workload: str, rows: list[Row], turns: Turns) -> dict[str, _spread.Figure]:
+    """Ratios of each round's medians. Above 1, this library is the faster one."""
     p50 = {row["method"]: row["p50"] for row in rows}
+    times = {label: [statistics.median(turn) for turn in turns[label]] for label in p50}
+
+    def fastest(labels: Iterable[str]) -> list[float]:
+        return times[min(labels, key=p50.__getitem__)]
+
     if workload == "leaves":
         most, fewest = rows[0], rows[-1]
-        growth = (most["p50"] / most["leaves"]) / (fewest["p50"] / fewest["leaves"])
-        return {f"cost per leaf at {most['leaves']} / at {fewest['leaves']}": growth}
-    if (ours := p50.pop("encrypted", None)) and p50:
-        return {"rate / that of the faster ssl socket": min(p50.values()) / ours}
-    if "xhost" not in p50:
+        costs = ([t / row["leaves"] for t in times[row["method"]]] for row in (most, fewest))
+        name = f"cost per leaf at {most['leaves']} / at {fewest['leaves']}"
+        return {name: _spread.ratio(*costs)}
+    if (ours := times.pop("encrypted", None)) and times:
+        return {"rate / that of the faster ssl socket": _spread.ratio(fastest(times), ours)}
+    if (ours := times.pop("xhost", None)) is None:
         return {}
-    if "link" in p50:
-        return {"link / in-job rate": p50["xhost"] / p50["link"]}
-    if ways := [p50[name] for name in JAX_METHODS if name in p50]:
-        p50["JAX"] = min(ways)
-    others = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
-    return {name: p50[name] / p50["xhost"] for name in others if name in p50}
+    if "link" in times:
+        return {"link / in-job rate": _spread.ratio(ours, times["link"])}
+    if ways := times.keys() & JAX_METHODS:
+        times["JAX"] = fastest(ways)
+    return {name: _spread.ratio(times[name], ours) for name in AGAINST if name in times}

@@ -15,12 +15,12 @@ import numpy as np
 
 import jax_xhost
 from jax_xhost.cli._arguments import MIB, format_size
-from jax_xhost.cli.bench import _data
+from jax_xhost.cli.bench import _data, _spread
 from jax_xhost.cli.bench._cases import flat
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._pingpong import TIMED_SEED, start_afresh
-from jax_xhost.cli.bench._results import Result, Row
+from jax_xhost.cli.bench._results import Result, Row, result
 
 _STEPS = 8
 _ACTIVATION_BYTES = 4 * MIB
@@ -140,18 +140,19 @@ def measure(context: Context, network: str) -> Result:
             if name in loops:
                 wrong[name] += stage.wrong_elements(_STEPS)
 
-    step = {name: statistics.median(measured) for name, measured in times.items()}
-    rows: list[Row] = [{"method": name, "bytes": nbytes, "step": step[name]} for name in step]
+    rows: list[Row] = [
+        {"method": name, "bytes": nbytes, "step": statistics.median(steps), "samples": len(steps)}
+        | _spread.spread(steps)
+        for name, steps in times.items()
+    ]
     for row in rows[2:]:
         row["wrong"] = wrong[row["method"]]
-    serial = step["compute"] + step["transfer"]
-    return Result(
-        workload="pipeline",
-        title=f"pipeline, {format_size(nbytes)} each way, {network}",
-        transport=transport_used(options.transport),
-        rows=rows,
-        ratios={
-            f"{name}, share of the transfer hidden": (serial - step[name]) / step["transfer"]
-            for name in loops
-        },
-    )
+    figures = {f"{name}, share of the transfer hidden": hidden(times, name) for name in loops}
+    title = f"pipeline, {format_size(nbytes)} each way, {network}"
+    return result("pipeline", title, transport_used(options.transport), rows, figures)
+
+
+def hidden(times: dict[str, list[float]], loop: str) -> _spread.Figure:
+    """Each round's step is held against the compute and the transfer of that same round."""
+    rounds = zip(times["compute"], times["transfer"], times[loop], strict=True)
+    return _spread.share([(compute + alone - step) / alone for compute, alone, step in rounds])

@@ -5,7 +5,6 @@ import itertools
 import os
 import secrets
 import signal
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,19 +12,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jax_xhost
 from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli._launcher import Job, function
-from jax_xhost.cli.bench import _data, _memory
+from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, flat
 from jax_xhost.cli.bench._method import Context, Unavailable, address_of
 from jax_xhost.cli.bench._ours import SECRET_VARIABLE
 from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 _LEAVES = 16
-_VERSIONS_PER_ROUND = 50  # With no subscriber, and as many again with a stopped one.
+_VERSIONS_PER_ROUND = 10  # With no subscriber, and as many again with a stopped one.
 ALONE, STOPPED = "publish, alone", "publish, one stopped"
 
 
@@ -43,19 +43,33 @@ def measure(context: Context) -> Result:
             else _memory.problem(_case(2 * options.large))
         )
         with contextlib.ExitStack() as stack:
-            rows = context.ranks.gather(_measure(context, stack))[0]
-        p50 = {row["method"]: row["p50"] for row in rows}
-        ratios = {f"{name} / one copy": p50[name] / p50["copy"] for name in (ALONE, STOPPED)}
-        ratios["fetch / link rate"] = p50["link"] / p50["fetch"]
+            rows, times = context.ranks.gather(_measure(context, stack))[0]
+        figures = _ratios(times, options.rounds)
     except Unavailable as reason:
-        rows, ratios = [skipped("publish", reason)], {}
+        rows, figures = [skipped("publish", reason)], {}
     title = f"publishing {format_size(options.large)}"
-    return Result(
-        workload="publish", title=title, transport=options.transport, rows=rows, ratios=ratios
-    )
+    return result("publish", title, options.transport, rows, figures)
 
 
-def _measure(context: Context, stack: contextlib.ExitStack) -> list[Row]:
+def _ratios(times: dict[str, list[float]], rounds: int) -> dict[str, _spread.Figure]:
+    def ratio(above: list[float], below: list[float]) -> _spread.Figure:
+        medians = (
+            [float(np.median(part)) for part in np.array_split(np.array(samples[1:]), rounds)]
+            for samples in (above, below)
+        )
+        return _spread.ratio(*medians)
+
+    copies, versions = times["copy"], len(times[ALONE])
+    return {
+        f"{ALONE} / one copy": ratio(times[ALONE], copies[:versions]),
+        f"{STOPPED} / one copy": ratio(times[STOPPED], copies[versions:]),
+        "fetch / link rate": ratio(times["link"], times["fetch"]),
+    }
+
+
+def _measure(
+    context: Context, stack: contextlib.ExitStack
+) -> tuple[list[Row], dict[str, list[float]]]:
     """Process 1 holds nothing, but makes every call."""
     options, case, versions = context.options, _case(context.options.large), itertools.count()
     params, spare = (
@@ -112,12 +126,11 @@ def _measure(context: Context, stack: contextlib.ExitStack) -> list[Row]:
             os.kill(pid, signal.SIGCONT)
     order("end")
     rows: list[Row] = [
-        {"method": name, "bytes": case.nbytes, "first": first, "samples": len(later)}
-        | {"p50": statistics.median(later), "p99": sorted(later)[len(later) * 99 // 100]}
+        {"method": name, "bytes": case.nbytes, "first": first, **_spread.timing(later)}
         for name, (first, *later) in times.items()
     ]
     rows[2]["sender_growth"], rows[4]["wrong"] = growth(), wrong
-    return rows
+    return rows, times
 
 
 def sample(link_address: str, address: str, nbytes: int, transport: str) -> None:

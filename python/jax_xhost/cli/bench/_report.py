@@ -7,8 +7,9 @@ from typing import Any
 from tqdm import tqdm
 
 from jax_xhost.cli._arguments import MIB, format_time
-from jax_xhost.cli.bench._options import CEILINGS
+from jax_xhost.cli.bench._options import AGAINST
 from jax_xhost.cli.bench._results import Result, Row
+from jax_xhost.cli.bench._spread import FEWEST_ROUNDS
 
 # Each column's heading, the field that a row must have for it, and how to show it.
 _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
@@ -16,20 +17,25 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
     ("p99", "p99", lambda row: format_time(row["p99"])),
     ("GB/s", "p50", lambda row: f"{row['bytes'] / row['p50'] / 1e9:.3f}"),
     ("per leaf", "per_leaf", lambda row: format_time(row["per_leaf"])),
-    ("samples", "samples", lambda row: str(row["samples"])),
-    ("first call", "first", lambda row: format_time(row["first"])),
-    ("sender", "sender_growth", lambda row: f"+{row['sender_growth'] / MIB:.1f} MiB"),
-    ("receiver", "receiver_growth", lambda row: f"+{row['receiver_growth'] / MIB:.1f} MiB"),
-    ("first peak", "first_growth", lambda row: f"+{row['first_growth'] / MIB:.1f} MiB"),
     ("one pair", "pair_rate", lambda row: f"{row['pair_rate']:,.0f}/s"),
     ("all pairs", "crowd_rate", lambda row: f"{row['crowd_rate']:,.0f}/s"),
     ("step", "step", lambda row: format_time(row["step"])),
+    ("spread", "spread", lambda row: f"{row['spread']:.0%}"),
+    ("samples", "samples", lambda row: str(row["samples"])),
+    ("first call", "first", lambda row: format_time(row["first"])),
+    ("compiling", "compiling", lambda row: format_time(row["compiling"])),
+    ("sender", "sender_growth", lambda row: f"+{row['sender_growth'] / MIB:.1f} MiB"),
+    ("receiver", "receiver_growth", lambda row: f"+{row['receiver_growth'] / MIB:.1f} MiB"),
+    ("first peak", "first_growth", lambda row: f"+{row['first_growth'] / MIB:.1f} MiB"),
     ("reallocated", "reallocated", lambda row: str(row["reallocated"])),
     ("wrong", "wrong", lambda row: str(row["wrong"])),
 ]
 
-_AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
 _NOTABLE_THEFT = 0.05
+_WITHHELD = {
+    "too few": f"a ratio needs --rounds {FEWEST_ROUNDS} or more.",
+    "too wide": "the rounds disagree. Raise --rounds or --seconds, or use a quieter machine.",
+}
 
 
 class Report:
@@ -67,27 +73,42 @@ class Report:
     def close(self) -> None:
         """Prints the ratios of all that was measured."""
         self._bar.close()
-        against = [name for name in _AGAINST if any(name in r["ratios"] for r in self.results)]
-        compared, others = [["", "over", *against]], []
+        compared = [["", "over", "against", "speed", "quartiles"]]
+        others = []
         for result in self.results:
-            ratios, where = result["ratios"], [result["title"], result["transport"]]
-            if ratios.keys() & against:
-                compared.append(
-                    where + [f"{ratios[n]:.2f}x" if n in ratios else "" for n in against]
-                )
-            else:
-                others += [[*where, name, f"{value:.2f}"] for name, value in ratios.items()]
-        if against:
+            where = [result["title"], result["transport"]]
+            for name in result["spreads"] | result["ratios"]:
+                if name in AGAINST:
+                    compared.append([*where, name, *_figure(result, name, "x")])
+                    where = ["", ""]
+                else:
+                    others.append([*where, name, *_figure(result, name, "")])
+        if compared[1:]:
             print("\nSpeed of xhost as a multiple of each. JAX is the fastest of JAX's own ways.")
-            print(*_table(compared, left=2), sep="\n")
+            print(*_table(compared, left=3), sep="\n")
         if others:
-            print("\nOther ratios", *_table(others, left=3), sep="\n")
+            print("\nOther ratios, and their quartiles", *_table(others, left=3), sep="\n")
+        reasons = {s["withheld"] for result in self.results for s in result["spreads"].values()}
+        for reason, advice in _WITHHELD.items():
+            if reason in reasons:
+                print(f"\n{reason}: {advice}")
 
     def wrong_elements(self) -> int:
         return sum(row.get("wrong", 0) for result in self.results for row in result["rows"])
 
     def as_json(self) -> dict[str, Any]:
         return {"header": self.header, "results": self.results}
+
+
+def _figure(result: Result, name: str, unit: str) -> list[str]:
+    """Two cells: the figure or why there is none, and its quartiles."""
+    if (spread := result["spreads"].get(name)) is None:
+        return [f"{result['ratios'][name]:g}", ""]
+    quartiles = f"{spread['low']:.2f} to {spread['high']:.2f}"
+    return [
+        spread["withheld"] or f"{result['ratios'][name]:.2f}{unit}",
+        quartiles if spread["rounds"] >= FEWEST_ROUNDS else "",
+    ]
 
 
 def _table(cells: Sequence[Sequence[str]], left: int = 1) -> list[str]:

@@ -1,6 +1,5 @@
 """Staging at both ends, beside the direct transfer of the same arrays."""
 
-import statistics
 import time
 from collections.abc import Iterator
 
@@ -9,12 +8,12 @@ import jax.numpy as jnp
 
 import jax_xhost
 from jax_xhost.cli._arguments import format_size
-from jax_xhost.cli.bench import _data, _memory
+from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, model_shapes
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh
-from jax_xhost.cli.bench._results import Result, Row, skipped
+from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 CASES = [(form, dtype) for form in ("tree", "leaf") for dtype in ("float32", "bfloat16")]
 
@@ -30,20 +29,21 @@ def measure(context: Context) -> Iterator[Result]:
         try:
             context.ranks.barrier()
             context.require(_memory.problem(case))
-            rows = _compare(context, case, dtype)
-            ratios = {"staged / direct rate": rows[0]["p50"] / rows[1]["p50"]}
+            rows, figures = _compare(context, case, dtype)
         except Unavailable as reason:
-            rows, ratios = [skipped("staged", reason)], {}
+            rows, figures = [skipped("staged", reason)], {}
         title = f"staging a {format_size(nbytes)} {form} of {dtype}"
         transport = transport_used(context.options.transport)
-        yield Result(workload="staged", title=title, transport=transport, rows=rows, ratios=ratios)
+        yield result("staged", title, transport, rows, figures)
 
 
 def _pointers(leaves: _data.Leaves) -> list[int]:
     return [leaf.unsafe_buffer_pointer() for leaf in leaves if leaf.is_fully_addressable]
 
 
-def _compare(context: Context, case: Case, dtype: str) -> list[Row]:
+def _compare(
+    context: Context, case: Case, dtype: str
+) -> tuple[list[Row], dict[str, _spread.Figure]]:
     def values(seed: int) -> Iterator[jax.Array]:
         leaves = _data.sources(case, seed)
         return (leaves.pop(0).astype(dtype).block_until_ready() for _ in case.shapes)
@@ -68,18 +68,19 @@ def _compare(context: Context, case: Case, dtype: str) -> list[Row]:
                 wrong = sum(int(jax.jit(_differing)(*pair)) for pair in pairs)
 
     rows: list[Row] = []
+    times: dict[str, list[float]] = {}
     for method, staging in ("direct", "auto"), ("staged", "always"):
-        first, *later = (elapsed for elapsed, _ in runs[staging])
+        first, *times[method] = (elapsed for elapsed, _ in runs[staging])
         sender, receiver = context.ranks.gather(max(growth for _, growth in runs[staging]))
-        row = {"method": method, "bytes": sum(x.nbytes for x in dsts), "samples": len(later)}
-        row |= {"p50": statistics.median(later), "p99": max(later), "first": first}
+        row = {"method": method, "bytes": sum(x.nbytes for x in dsts), "first": first}
+        row |= _spread.timing(times[method])
         rows.append(row | {"sender_growth": sender, "receiver_growth": receiver})
     moved = sum(a != b for a, b in zip(before, _pointers(dsts), strict=True))
     rows[1] |= {
         "reallocated": sum(context.ranks.gather(moved)),
         "wrong": sum(context.ranks.gather(wrong)),
     }
-    return rows
+    return rows, {"staged / direct rate": _spread.ratio(times["direct"], times["staged"])}
 
 
 def _differing(a: jax.Array, b: jax.Array) -> jax.Array:
