@@ -1,20 +1,36 @@
 """The benchmark measures what it says and notices wrong bytes. Nothing here asserts a speed."""
 
+import contextlib
+import ctypes
 import importlib.util
 import json
 import os
 import subprocess
 import sys
+import types
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import jax_xhost
 from jax_xhost.cli import _machine, main
 from jax_xhost.cli._arguments import KIB, MIB
 from jax_xhost.cli._launcher import reserved_port
-from jax_xhost.cli.bench import _cases, _data, _network, _pingpong, _pipeline, _spread, _worker
+from jax_xhost.cli.bench import (
+    _cases,
+    _data,
+    _engine,
+    _local,
+    _network,
+    _ours,
+    _pingpong,
+    _pipeline,
+    _spread,
+    _worker,
+)
 from jax_xhost.cli.bench._method import Unavailable
-from jax_xhost.cli.bench._options import JAX_METHODS
+from jax_xhost.cli.bench._options import ENGINES, JAX_METHODS, Options
 from jax_xhost.cli.bench._report import Report
 from jax_xhost.cli.bench._results import result as make_result
 
@@ -44,40 +60,169 @@ def only_round(result, name):
     return pytest.approx(spread["low"])
 
 
-def test_every_method_on_every_ping_pong_workload(tmp_path):
-    workloads = ["sweep", "small", "model", "reshard", "pages"]
+@pytest.mark.parametrize("workloads", ["sweep,small", "model", "reshard", "pages"])
+def test_every_method_on_every_ping_pong_workload(tmp_path, workloads):
     plot = tmp_path / "sweep.png"
-    text, results = bench(
-        tmp_path, "--transports", "tcp", "--workloads", ",".join(workloads), "--plot", plot
-    )
-    assert [result["workload"] for result in results] == ["sweep", *workloads]
+    drawing = ["--plot", plot] if "sweep" in workloads else []
+    text, results = bench(tmp_path, "--transports=tcp", "--workloads", workloads, *drawing)
+    expected = workloads.replace("sweep", "sweep,sweep").split(",")
+    assert [result["workload"] for result in results] == expected
     for result in results:
         rows = measured(result)
         assert result["transport"] == "tcp"
         assert rows.keys() >= {"xhost", *JAX_METHODS, "memcpy", "socket"}
-        assert ("mpi4jax" in rows) == (importlib.util.find_spec("mpi4jax") is not None)
+        for peer in "mpi4jax", *ENGINES:
+            if importlib.util.find_spec(peer) is None:
+                assert {"method": peer, "skipped": "it is not installed"} in result["rows"]
+            elif peer == "mpi4jax" or os.geteuid() == 0:
+                assert only_round(result, peer) == rows[peer]["p50"] / rows["xhost"]["p50"]
         assert len({row["bytes"] for row in rows.values()}) == 1
         assert all(row["wrong"] == 0 and 0 < row["p50"] <= row["p99"] for row in rows.values())
         fastest = min(rows[name]["p50"] for name in JAX_METHODS)
         assert only_round(result, "JAX") == fastest / rows["xhost"]["p50"]
         assert ("contiguous" in result["spreads"]) == (result["workload"] in ("reshard", "pages"))
     assert "jaxlib" in text and "loopback" in text and "too few: " in text
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert not drawing or plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_workloads_of_this_library_alone(tmp_path):
-    workloads = "--workloads=shuttle,leaves,link,memory,crowd"
+    workloads = "--workloads=calls,leaves,link,memory,crowd"
     _, results = bench(tmp_path, "--transports=shm", "--methods=xhost", workloads)
-    shuttle, leaves, link, memory, *crowds = results
-    assert measured(shuttle)["xhost"]["reallocated"] == 0
+    calls, leaves, small_link, link, memory, *crowds = results
+    rows = measured(calls)
+    assert [row["bytes"] for row in rows.values()] == [KIB] * 3
+    for name in "slot", "page":
+        assert only_round(calls, f"{name} / plain rate") == rows["xhost"]["p50"] / rows[name]["p50"]
     assert {result["transport"] for result in results} == {"shm"}
     assert all(row["wrong"] == 0 for result in results for row in result["rows"])
     assert [row["leaves"] for row in leaves["rows"]] == [400, 40]
-    assert list(link["spreads"]) == ["link / in-job rate"]
+    for result, nbytes in (small_link, KIB), (link, MIB):
+        inside, across = result["rows"]
+        assert inside["bytes"] == across["bytes"] == nbytes
+        assert only_round(result, "link / in-job rate") == inside["p50"] / across["p50"]
     assert list(measured(memory)) == ["contiguous", "reshard"]
     for row in memory["rows"]:
         assert max(row["sender_growth"], row["receiver_growth"]) < row["bytes"]
     assert [len(crowd["spreads"]) for crowd in crowds] == [2, 2]
+
+
+def test_the_same_arrays_go_back_and_forth_by_every_way(tmp_path):
+    _, [tiny, many, large] = bench(tmp_path, "--transports=shm", "--workloads=shuttle")
+    for result, nbytes, leaves in (tiny, KIB, 1), (many, 4 * MIB, 256):
+        rows = measured(result)
+        for name in "xhost", *JAX_METHODS:
+            assert (rows[name]["bytes"], rows[name]["leaves"]) == (nbytes, leaves)
+        fastest = min(rows[name]["p50"] for name in JAX_METHODS)
+        assert only_round(result, "JAX") == fastest / rows["xhost"]["p50"]
+    assert measured(large)["xhost"]["reallocated"] == 0 and "memcpy" in large["spreads"]
+
+
+def test_five_rounds_give_a_slow_row_the_samples_for_a_ratio(tmp_path):
+    args = "--transports=shm --workloads=sweep --sizes=1MiB --rounds=5 --seconds=0.000001"
+    _, [result] = bench(tmp_path, "--methods=xhost,memcpy,nixl", *args.split())
+    assert all(row["samples"] == 5 and row["spread"] >= 0 for row in measured(result).values())
+    for name, spread in result["spreads"].items():
+        assert spread["rounds"] == 5 and spread["withheld"] in (None, "too wide")
+        assert spread["withheld"] or spread["low"] <= result["ratios"][name] <= spread["high"]
+
+
+def test_each_kind_of_call_is_what_its_row_says(monkeypatch):
+    calls = []
+
+    def transfer(arrays, dsts, **index):
+        calls.append((dsts, index))
+        return dsts
+
+    monkeypatch.setattr(jax_xhost, "transfer", transfer)
+    monkeypatch.setattr(jax_xhost, "recycle", lambda array: ("slot", array))
+    monkeypatch.setattr(_data, "elsewhere", lambda *_: ["theirs"])
+    context = types.SimpleNamespace(peer=0, serves=True)
+    paged = _ours.OnePage(context, _cases.Case(((16, 4),), "page"))
+    paged.load(["pool"])
+    paged.play(paged.trips_to_fill)
+    for side in "src_index", "dst_index":
+        assert len({page for _, index in calls for page in index.get(side, ())}) == 8
+    _ours.IntoSlot(context, _cases.flat(KIB)).receive()
+    assert calls[-1][0][0] == "slot"
+
+
+@pytest.mark.parametrize(
+    "case", [_cases.Case(((), (5, 7))), _cases.Case(((8, 16),), "pages")], ids=["whole", "pages"]
+)
+def test_copying_an_engines_runs_does_the_case(case):
+    sources, dsts = _data.sources(case, seed=1), _data.destinations(case)
+    read = _engine.runs(case, _engine.buffers(sources), "source").tolist()
+    written = _engine.runs(case, _engine.buffers(dsts), "destination").tolist()
+    for (source, length), (dst, _) in zip(read, written, strict=True):
+        ctypes.memmove(dst, source, length)
+    assert _data.wrong_elements(case, dsts, seed=1) == 0
+
+
+def test_an_engines_runs_turn_rows_into_columns():
+    case = _cases.Case(((4, 6),), "reshard")
+    whole = np.arange(24, dtype=_cases.DTYPE).reshape(4, 6)
+    rows, columns = np.split(whole, 2), [np.zeros((4, 3), whole.dtype) for _ in range(2)]
+    read, written = (
+        _engine.runs(case, np.array([(x.ctypes.data, x.nbytes) for x in shards]), side).tolist()
+        for shards, side in [(rows, "source"), (columns, "destination")]
+    )
+    for (source, length), (dst, _) in zip(read, written, strict=True):
+        ctypes.memmove(dst, source, length)
+    np.testing.assert_array_equal(np.hstack(columns), whole)
+
+
+@pytest.fixture
+def launched(monkeypatch, tmp_path):
+    """Runs the command with NIXL alone seeming installed. Gives the jobs that it would start."""
+    (tmp_path / "nixl.py").write_text("raise ImportError('no libucp')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(_local, "_mpirun", lambda _: [])
+    monkeypatch.setattr(_local, "finish", lambda _: 0)
+
+    def launch(*args):
+        jobs = []
+
+        def job(target, wrapper=lambda _: [], **_):
+            jobs.append((Options(**json.loads(target[2])), wrapper(0)))
+
+        monkeypatch.setattr(_local, "Job", job)
+        assert main(["bench", *args]) == 0
+        return jobs
+
+    return launch
+
+
+def test_engines_run_unasked_only_where_there_is_just_loopback(launched, monkeypatch, capsys):
+    def refuse():
+        raise Unavailable("network namespaces need root")
+
+    def require(problem):
+        raise Unavailable(problem)
+
+    args = "--workloads=sweep", "--transports=tcp"
+    monkeypatch.setattr(_network, "loopback_only", lambda: contextlib.nullcontext(["enter"]))
+    [(inside, wrapper)] = launched(*args)
+    assert wrapper == ["enter"]
+    monkeypatch.setattr(_network, "loopback_only", refuse)
+    [(outside, _)] = launched(*args)
+    assert "every interface" not in capsys.readouterr().err
+    [(named, _)] = launched(*args, "--methods=nixl")
+    assert "nixl will listen on every interface" in capsys.readouterr().err
+    for options, reason in (inside, "no libucp"), (outside, "name it in"), (named, "no libucp"):
+        with pytest.raises(Unavailable, match=reason):
+            _engine.import_engine(
+                types.SimpleNamespace(options=options, require=require), "nixl", {}
+            )
+
+
+def test_a_default_run_measures_sockets_and_staging_over_tcp_only(launched, monkeypatch):
+    def found(*args):
+        jobs = [job for job, _ in launched("--workloads=sweep,staged", *args)]
+        return [(*job.workloads, job.transport, "socket" in job.methods) for job in jobs]
+
+    monkeypatch.setattr(_network, "loopback_only", lambda: contextlib.nullcontext([]))
+    assert found() == [("sweep", "shm", False), ("sweep", "tcp", True), ("staged", "tcp", False)]
+    assert found("--transports=shm") == [("sweep", "shm", True), ("staged", "shm", False)]
 
 
 def test_converting_is_compared_with_converting_first(tmp_path):

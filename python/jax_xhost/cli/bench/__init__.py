@@ -25,12 +25,19 @@ from jax_xhost.cli._arguments import (
     seconds,
     size,
 )
-from jax_xhost.cli.bench import _local, _worker
+from jax_xhost.cli.bench import _carriers, _local, _worker
 from jax_xhost.cli.bench._cases import DTYPE, PAGE_BYTES
 from jax_xhost.cli.bench._options import METHODS, WORKLOADS, Options
 from jax_xhost.cli.bench._report import Report
 
-SUMMARY = "measure this library beside JAX's own transfers, mpi4jax, memcpy and a plain socket"
+SUMMARY = "measure this library beside JAX's own transfers, other libraries, memcpy and a socket"
+
+_PEER_PACKAGES = (
+    "mpi4jax",
+    "mooncake-transfer-engine",
+    "mooncake-transfer-engine-non-cuda",
+    "nixl",
+)
 
 _FULL: dict[str, Any] = {
     "sizes": [KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB],
@@ -58,7 +65,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         what(
             flag,
             type=comma_separated(one_of(names)),
-            default=list(names),
             metavar="A,B",
             help=f"any of {', '.join(names)} (default: all)",
         )
@@ -110,6 +116,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     options = _options(args)
     _check_outputs(args)
+    if options.distributed:
+        _carriers.load_mpi(options)
     _machine.check_settings()
     report, status = (_distributed if options.distributed else _locally)(args, options)
     if report is None:
@@ -130,11 +138,12 @@ def main(args: argparse.Namespace) -> int:
 def _options(args: argparse.Namespace) -> Options:
     defaults = _QUICK if args.quick else _FULL
     options = Options(
-        workloads=args.workloads,
-        methods=args.methods,
+        workloads=args.workloads or list(WORKLOADS),
+        methods=args.methods or list(METHODS),
         transport="auto",
         link_rate=args.link_rate,
         distributed=args.distributed or args.coordinator is not None,
+        engines_may_listen=args.methods is not None,
         **{name: getattr(args, name) or default for name, default in defaults.items()},
     )
     if any(nbytes % DTYPE.itemsize for nbytes in options.sizes):
@@ -161,14 +170,14 @@ def _check_outputs(args: argparse.Namespace) -> None:
         return
     if args.plot.suffix not in (".png", ".svg", ".pdf"):
         raise UsageError(f"cannot draw {args.plot}: end its name with .png, .svg or .pdf")
-    if "sweep" not in args.workloads:
+    if "sweep" not in (args.workloads or WORKLOADS):
         raise UsageError("--plot draws the size sweep: add sweep to --workloads")
     if importlib.util.find_spec("matplotlib") is None:
         raise UsageError("--plot needs matplotlib: run `pip install matplotlib`")
 
 
 def _header(devices: str, network: str) -> dict[str, str]:
-    return {**_machine.describe("mpi4jax"), "devices": devices, "network": network}
+    return {**_machine.describe(*_PEER_PACKAGES), "devices": devices, "network": network}
 
 
 def _locally(args: argparse.Namespace, options: Options) -> tuple[Report | None, int]:
@@ -176,6 +185,8 @@ def _locally(args: argparse.Namespace, options: Options) -> tuple[Report | None,
     jobs = _local.plan(
         options, args.transports or (["shm", "tcp"] if platform == "cpu" else ["auto"])
     )
+    if not (args.transports or args.methods):
+        jobs = _local.without_repeats(jobs)
     header = _header(platform, "loopback: every process is on this machine")
     report = Report(header, sum(map(_worker.count_results, jobs)))
     for job in jobs:

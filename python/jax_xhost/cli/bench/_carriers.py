@@ -19,6 +19,7 @@ from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import DTYPE, Shape
 from jax_xhost.cli.bench._data import Leaves
 from jax_xhost.cli.bench._method import Context, Unavailable, address_of
+from jax_xhost.cli.bench._options import Options
 
 # How JAX's socket transfers split their bytes. Chunks far below its default of 256 MiB let the
 # stages of its copy overlap, which about doubles its bandwidth on loopback.
@@ -191,6 +192,15 @@ def mpi_problem() -> str | None:
     if not os.environ.keys() & {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"}:
         return "MPI did not start these processes; a local run needs Open MPI's mpirun on PATH"
     return None
+
+
+def load_mpi(options: Options) -> None:
+    """Call before this library probes its transports, which loads the system's libfabric.
+
+    An MPI that brings a newer one under the same name could not load after that.
+    """
+    if "mpi4jax" in options.methods and mpi_problem() is None:
+        importlib.import_module("mpi4py.MPI")
 
 
 class Mpi4jax(Carrier):

@@ -2,31 +2,40 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_xhost.cli._arguments import KIB, format_size
-from jax_xhost.cli.bench._options import CEILINGS, Options
+from jax_xhost.cli.bench._options import CEILINGS, ENGINES, Options
 
 Shape = tuple[int, ...]
 
 DTYPE = np.dtype(np.uint32)
 PAGE_BYTES = 64 * KIB
+# The pool from which single pages move. Half of it passes before an index comes again.
+_POOL_PAGES = 2048
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Arrays to move: whole, from row shards to column shards, or half the pages of a pool."""
+    """Arrays to move, and how.
+
+    They go `whole`; whole and back again as a `shuttle`; from row shards to column shards as a
+    `reshard`; or as half the rows of a pool, all at once as `pages` or one `page` a call.
+    """
 
     shapes: tuple[Shape, ...]
-    kind: Literal["whole", "reshard", "pages"] = "whole"
+    kind: Literal["whole", "shuttle", "reshard", "pages", "page"] = "whole"
 
     @property
     def nbytes(self) -> int:
+        """What one call moves."""
         total = sum(map(math.prod, self.shapes)) * DTYPE.itemsize
+        if self.kind == "page":
+            return total // self.shapes[0][0]
         return total // 2 if self.kind == "pages" else total
 
     def page_indices(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -96,16 +105,31 @@ def groups(workload: str, options: Options) -> Iterator[Group]:
     def contiguous(case: Case) -> Entry:
         return Entry("contiguous", "xhost", flat(case.nbytes))
 
-    large = options.large
+    def shuttled(title: str, case: Case, methods: Sequence[str]) -> Group:
+        back = dataclasses.replace(case, kind="shuttle")
+        entries = [Entry("xhost", "shuttle", back)]
+        entries += [
+            Entry(name, name, flat(case.nbytes) if name in CEILINGS else back)
+            for name in methods
+            if name not in ("xhost", *ENGINES)
+        ]
+        return Group(workload, f"back and forth, {title}", entries)
+
+    large, small = options.large, Case(flat(16 * KIB).shapes * 256)
     if workload == "sweep":
         for nbytes in options.sizes:
             yield compared(format_size(nbytes), flat(nbytes))
     elif workload == "shuttle":
-        entries = [Entry("xhost", "shuttle", flat(large))]
-        entries += [Entry(name, name, flat(large)) for name in options.methods if name in CEILINGS]
-        yield Group(workload, f"back and forth, {format_size(large)}", entries)
+        yield shuttled("1 KiB", flat(KIB), options.methods)
+        yield shuttled("256 x 16 KiB", small, options.methods)
+        ceilings = [name for name in options.methods if name in CEILINGS]
+        yield shuttled(format_size(large), flat(large), ceilings)
+    elif workload == "calls":
+        pool = Case(((_POOL_PAGES, KIB // DTYPE.itemsize),), "page")
+        entries = [Entry(name, name, flat(KIB)) for name in ("xhost", "slot")]
+        yield Group(workload, "kinds of call, 1 KiB", [*entries, Entry("page", "page", pool)])
     elif workload == "small":
-        yield compared("256 x 16 KiB", Case(flat(16 * KIB).shapes * 256))
+        yield compared("256 x 16 KiB", small)
     elif workload == "model":
         case = Case(tuple(model_shapes(large).values()))
         yield compared(f"model, {format_size(case.nbytes)}", case)
@@ -122,8 +146,9 @@ def groups(workload: str, options: Options) -> Iterator[Group]:
         entries = [Entry(f"{n} leaves", "xhost", _many_leaves(n)) for n in counts]
         yield Group(workload, "many leaves", entries)
     elif workload == "link":
-        entries = [Entry(method, method, flat(large)) for method in ("xhost", "link")]
-        yield Group(workload, f"link, {format_size(large)}", entries)
+        for nbytes in KIB, large:
+            entries = [Entry(method, method, flat(nbytes)) for method in ("xhost", "link")]
+            yield Group(workload, f"link, {format_size(nbytes)}", entries)
     elif workload == "encrypted":
         entries = [Entry(name, name, flat(large)) for name in ("encrypted", "ssl", "ssl_cubic")]
         yield Group(workload, f"encrypted, {format_size(large)}", entries)

@@ -19,6 +19,28 @@ def _memory(array: jax.Array) -> memoryview:
     return memoryview(raw).cast("B")
 
 
+def connect(context: Context, congestion_control: bytes | None = None) -> socket.socket:
+    """This process's end of a blocking connection to its peer, with `TCP_NODELAY`."""
+    with socket.socket(socket.AF_INET6 if ":" in context.host else socket.AF_INET) as end:
+        # An accepted connection inherits the options.
+        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        problem = None
+        try:
+            if congestion_control:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, congestion_control)
+        except OSError as error:
+            problem = f"the kernel refuses that congestion control: {error.strerror}"
+        context.require(problem)
+        end.bind((context.host, 0))
+        if context.serves:
+            end.listen()
+        address = context.ranks.gather(end.getsockname()[:2])[context.peer]
+        if context.serves:
+            return end.accept()[0]
+        end.connect(tuple(address))
+        return end.dup()
+
+
 class _RawBytes(Method):
     def __init__(self, context: Context, case: Case) -> None:
         super().__init__(context, case)
@@ -59,27 +81,7 @@ class Socket(_RawBytes):
 
     def __init__(self, context: Context, case: Case) -> None:
         super().__init__(context, case)
-        with socket.socket(socket.AF_INET6 if ":" in context.host else socket.AF_INET) as end:
-            context.require(self._configure(end))
-            end.bind((context.host, 0))
-            if context.serves:
-                end.listen()
-            address = context.ranks.gather(end.getsockname()[:2])[context.peer]
-            if context.serves:
-                self._socket, _ = end.accept()
-            else:
-                end.connect(tuple(address))
-                self._socket = end.dup()
-
-    def _configure(self, end: socket.socket) -> str | None:
-        """Sets the options, which an accepted connection inherits. Returns any problem."""
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        try:
-            if self.congestion_control:
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, self.congestion_control)
-        except OSError as error:
-            return f"the kernel refuses that congestion control: {error.strerror}"
-        return None
+        self._socket = connect(context, self.congestion_control)
 
     def send(self) -> None:
         self._socket.sendall(self._from)

@@ -13,9 +13,10 @@ from jax_xhost._runtime._call import DEFAULT_BUDGET
 from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, model_shapes
+from jax_xhost.cli.bench._data import CHECKED_SEED
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
-from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh
+from jax_xhost.cli.bench._pingpong import start_afresh
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 STREAMED, ALL_FIRST = "convert=", "jit, then send"

@@ -8,7 +8,7 @@ import time
 from jax_xhost.cli._arguments import KIB, MIB, format_size
 from jax_xhost.cli.bench import _data, _pingpong, _spread
 from jax_xhost.cli.bench._cases import flat
-from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
+from jax_xhost.cli.bench._method import Context, Method, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
@@ -29,14 +29,14 @@ def measure(context: Context, nbytes: int) -> Result:
         except Unavailable as reason:
             rows.append(skipped(name, reason))
             continue
-        method.load(_data.sources(case, _pingpong.TIMED_SEED))
-        play(method, 2)
+        method.load(_data.sources(case, _data.TIMED_SEED))
+        method.play(2)
         alone, together = _alone_and_together(context, method)
         figures[f"{name}, all pairs / one pair"] = _spread.ratio(together, alone)
         row: Row = {"method": name, "bytes": nbytes, "samples": len(together)}
         row |= {"pair_rate": statistics.median(alone), "crowd_rate": statistics.median(together)}
         row |= _spread.spread(together)
-        row["wrong"] = _pingpong.count_wrong(method, _data.sources(case, _pingpong.CHECKED_SEED))
+        row["wrong"] = sum(context.ranks.gather(method.count_wrong(_data.sources)))
         method.close()
         rows.append(row)
     cores = len(os.sched_getaffinity(0))
@@ -48,7 +48,7 @@ def _alone_and_together(context: Context, method: Method) -> list[list[float]]:
     """Each round's rate with one pair, and with all."""
     options, ranks = context.options, context.ranks
     ranks.barrier()
-    estimate = ranks.gather(min(play(method, 20), default=0.0))[0]
+    estimate = ranks.gather(min(method.play(20), default=0.0))[0]
     trips = math.ceil(options.seconds / options.rounds / estimate)
     rates: dict[int, list[float]] = {1: [], ranks.size // 2: []}
     for _ in range(options.rounds):
@@ -66,7 +66,7 @@ def _rate(context: Context, method: Method, pairs: int, trips: int) -> float:
     context.ranks.barrier()
     if context.me < 2 * pairs:
         start = time.monotonic()
-        play(method, trips)
+        method.play(trips)
         span = start, time.monotonic()
     context.ranks.barrier()
     starts, ends = zip(*filter(None, context.ranks.gather(span)), strict=True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -14,6 +14,10 @@ from jax_xhost.cli.bench._cases import DTYPE, Case, Shape
 
 Leaves = list[jax.Array]
 Side = Literal["source", "destination"]
+# `sources`, or a cache of it.
+Sources = Callable[[Case, int], Leaves]
+
+TIMED_SEED, CHECKED_SEED = 1, 2
 
 
 def on_device(process: int, slot: int = 0) -> Sharding:
@@ -55,7 +59,7 @@ def blank(shapes: Sequence[Shape], sharding: Sharding) -> Leaves:
 
 def wrong_elements(case: Case, received: Leaves, seed: int) -> int:
     """Compares what arrived in `destinations(case)` with `sources(case, seed)`."""
-    if case.kind == "pages":
+    if case.kind in ("pages", "page"):
         return int(_wrong_in_pool(received[0], _offset(seed, 0), *case.page_indices()))
     wrong = 0
     for i, (shape, leaf) in enumerate(zip(case.shapes, received, strict=True)):

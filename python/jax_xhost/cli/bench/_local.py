@@ -8,16 +8,18 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jax_xhost.cli._launcher import Job, finish, function
 from jax_xhost.cli.bench import _network, _worker
 from jax_xhost.cli.bench._method import Unavailable
-from jax_xhost.cli.bench._options import PING_PONG, Options
+from jax_xhost.cli.bench._options import ENGINES, PING_PONG, Options
 from jax_xhost.cli.bench._report import Report
 
 _CROWD_CORES = 2
+# What Gloo and Mooncake print whenever they start.
+_CHATTER = ("[Gloo]", "before InitGoogleLogging()", "Local segment descriptor not found")
 
 
 def plan(options: Options, transports: Sequence[str]) -> list[Options]:
@@ -44,13 +46,24 @@ def plan(options: Options, transports: Sequence[str]) -> list[Options]:
     return jobs
 
 
+def without_repeats(jobs: list[Options]) -> list[Options]:
+    """Leaves to the `tcp` jobs what takes long and says the same beside `shm`."""
+    return [
+        dataclasses.replace(job, methods=[name for name in job.methods if "socket" not in name])
+        if job.transport == "shm"
+        else job
+        for job in jobs
+        if (job.workloads, job.transport) != (["staged"], "shm")
+    ]
+
+
 def run(options: Options, platform: str, report: Report) -> int:
     """Runs one job of the plan, and returns its exit status."""
 
     def output(index: int, line: str, is_error: bool) -> None:
         if line.startswith(_worker.RESULT_PREFIX):
             report.add(json.loads(line.removeprefix(_worker.RESULT_PREFIX)))
-        elif not line.startswith("[Gloo]"):
+        elif not any(text in line for text in _CHATTER):
             report.note(line if launch.get("mpirun") else f"[{index}] {line}")
 
     network = "loopback"
@@ -72,8 +85,23 @@ def run(options: Options, platform: str, report: Report) -> int:
                 enter = [host.enter for host in hosts]
             # Like real hosts, the stages do not take each other's cores.
             launch["wrapper"] = lambda i: [*enter[i], *_on(cores[i::2] or cores)]
-        elif "mpi4jax" in options.methods:
-            launch["mpirun"] = stack.enter_context(_mpirun(options.transport, report))
+        else:
+            mpirun = _mpirun(options.transport) if "mpi4jax" in options.methods else []
+            listeners = ["Open MPI"] if mpirun else []
+            listeners += [
+                n for n in ENGINES if n in options.methods and importlib.util.find_spec(n)
+            ]
+            # These listen on every interface whatever they are told, so leave them only loopback.
+            inside: list[str] = []
+            try:
+                if listeners:
+                    inside = stack.enter_context(_network.loopback_only())
+                    options = dataclasses.replace(options, engines_may_listen=True)
+            except Unavailable as reason:
+                exposed = [n for n in listeners if options.engines_may_listen or n not in ENGINES]
+                for name in exposed:
+                    report.note(f"{name} will listen on every interface, because {reason}")
+            launch |= {"mpirun": [*inside, *mpirun]} if mpirun else {"wrapper": lambda _: inside}
         target = function(_worker.work, dataclasses.asdict(options), network)
         # The addresses chosen for a cluster are not those of a local run.
         env = {"JAX_PLATFORMS": platform, "JAX_XHOST_INTERFACE": "", "JAX_XHOST_ADVERTISE": ""}
@@ -84,14 +112,12 @@ def _on(cores: Sequence[int]) -> list[str]:
     return ["taskset", "--cpu-list", ",".join(map(str, cores))]
 
 
-@contextlib.contextmanager
-def _mpirun(transport: str, report: Report) -> Iterator[list[str]]:
+def _mpirun(transport: str) -> list[str]:
     """Open MPI's launcher, held to the same medium as `transport`. Empty if it is not to be had."""
     path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     program = shutil.which("mpirun", path=path) if importlib.util.find_spec("mpi4jax") else None
     if program is None or b"Open MPI" not in subprocess.check_output([program, "--version"]):
-        yield []
-        return
+        return []
     command = [program, "--bind-to", "none", "--oversubscribe", "--mca", "pml", "ob1"]
     if os.geteuid() == 0:
         command.append("--allow-run-as-root")
@@ -99,10 +125,4 @@ def _mpirun(transport: str, report: Report) -> Iterator[list[str]]:
         command += ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
     else:
         command += ["--mca", "btl", "self,vader"]
-    with contextlib.ExitStack() as stack:
-        # Open MPI listens on every interface whatever it is told, so leave it only loopback.
-        try:
-            command = [*stack.enter_context(_network.loopback_only()), *command]
-        except Unavailable as reason:
-            report.note(f"Open MPI will listen on every interface, because {reason}")
-        yield command
+    return command

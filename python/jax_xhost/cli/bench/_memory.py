@@ -12,9 +12,10 @@ import jax_xhost
 from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli.bench import _data
 from jax_xhost.cli.bench._cases import Case, flat, rows_to_columns
+from jax_xhost.cli.bench._data import CHECKED_SEED
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
-from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh, two_devices_problem
+from jax_xhost.cli.bench._pingpong import start_afresh, two_devices_problem
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 

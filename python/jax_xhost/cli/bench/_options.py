@@ -5,6 +5,7 @@ import dataclasses
 PING_PONG = (
     "sweep",
     "shuttle",
+    "calls",
     "small",
     "model",
     "reshard",
@@ -17,9 +18,10 @@ WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "publish", "crowd", "pip
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")
-METHODS = ("xhost", *JAX_METHODS, "mpi4jax", *CEILINGS)
+ENGINES = ("mooncake", "nixl")
+METHODS = ("xhost", *JAX_METHODS, "mpi4jax", *ENGINES, *CEILINGS)
 # The columns of the table of ratios. "JAX" is the fastest of `JAX_METHODS`.
-AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", "contiguous")
+AGAINST = (*CEILINGS, "JAX", "device_put", "mpi4jax", *ENGINES, "contiguous")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,3 +39,6 @@ class Options:
     link_rate: int
     # Whether the user's launcher started the processes, perhaps on two hosts.
     distributed: bool
+    # `ENGINES` let anyone who reaches their ports write memory, and listen on every interface.
+    # They run if the user named them, or where loopback is the only one.
+    engines_may_listen: bool

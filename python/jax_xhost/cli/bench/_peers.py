@@ -14,6 +14,8 @@ def over(carrier: type[Carrier], context: Context, case: Case) -> Method:
         return _Pages(context, case, carrier)
     if case.kind == "reshard":
         return _Reshard(context, case, carrier)
+    if case.kind == "shuttle":
+        return _Shuttle(context, case, carrier)
     return _Whole(context, case, carrier)
 
 
@@ -33,6 +35,20 @@ class _Whole(Method):
 
     def received(self) -> Leaves:
         return self._carrier.unwrap(self._received)
+
+
+class _Shuttle(_Whole):
+    """Sends what it last received. The values start at the far end, as they do for this library."""
+
+    def load(self, sources: Leaves) -> None:
+        super().load(sources)
+        if self.context.serves:
+            self.receive()
+        else:
+            super().send()
+
+    def send(self) -> None:
+        self._carrier.send(self._received)
 
 
 class _Pages(Method):

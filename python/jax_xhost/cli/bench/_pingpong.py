@@ -11,21 +11,35 @@ from collections.abc import Callable, Iterable
 import jax
 
 import jax_xhost
-from jax_xhost.cli.bench import _carriers, _ceilings, _data, _encrypted, _ours, _peers, _spread
+from jax_xhost.cli.bench import (
+    _carriers,
+    _ceilings,
+    _data,
+    _encrypted,
+    _link,
+    _mooncake,
+    _nixl,
+    _ours,
+    _peers,
+    _spread,
+)
 from jax_xhost.cli.bench._cases import Case, Group
-from jax_xhost.cli.bench._method import Context, Method, Unavailable, play
+from jax_xhost.cli.bench._method import Contender, Context, Method, Unavailable
 from jax_xhost.cli.bench._options import AGAINST, JAX_METHODS
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 METHODS: dict[str, Callable[[Context, Case], Method]] = {
     "xhost": _ours.Xhost,
     "shuttle": _ours.Shuttle,
-    "link": _ours.Link,
+    "slot": _ours.IntoSlot,
+    "page": _ours.OnePage,
     "device_put": functools.partial(_peers.over, _carriers.DevicePut),
     "pull": functools.partial(_peers.over, _carriers.Pull),
     "pull_into": functools.partial(_peers.over, _carriers.PullInto),
     "ppermute": functools.partial(_peers.over, _carriers.Ppermute),
     "mpi4jax": functools.partial(_peers.over, _carriers.Mpi4jax),
+    "mooncake": _mooncake.Mooncake,
+    "nixl": _nixl.Nixl,
     "memcpy": _ceilings.Memcpy,
     "socket": _ceilings.Socket,
     "socket_cubic": _ceilings.CubicSocket,
@@ -38,8 +52,6 @@ METHODS: dict[str, Callable[[Context, Case], Method]] = {
 # the barrier and wakes the threads. For longer ones that would only double the run.
 _WARM_BELOW_SECONDS = 0.1
 
-TIMED_SEED, CHECKED_SEED = 1, 2
-
 # For each row and each round, the seconds that its round trips took.
 Turns = dict[str, list[list[float]]]
 
@@ -51,36 +63,28 @@ def start_afresh() -> None:
     gc.collect()
 
 
-def count_wrong(method: Method, sources: _data.Leaves) -> int:
-    """An untimed round trip of new values, so that bytes left from earlier ones count as wrong."""
-    method.load(sources)
-    play(method, 1)
-    received = method.received()
-    wrong = 0 if received is None else _data.wrong_elements(method.case, received, CHECKED_SEED)
-    return sum(method.context.ranks.gather(wrong))
-
-
 def measure(context: Context, group: Group) -> Result:
     start_afresh()
     rows: dict[str, Row] = {}
-    methods: dict[str, Method] = {}
+    methods: dict[str, Contender] = {}
     with contextlib.ExitStack() as stack:
         sources = functools.cache(_data.sources)
         for label, name, case in group.entries:
             try:
                 if case.kind == "reshard":
                     context.require(two_devices_problem())
-                method = METHODS[name](context, case)
+                method = (_link.Link if name == "link" else METHODS[name])(context, case)
             except Unavailable as reason:
                 rows[label] = skipped(label, reason)
                 continue
             stack.callback(method.close)
-            method.load(sources(case, TIMED_SEED))
             methods[label] = method
             rows[label] = {"method": label, "bytes": case.nbytes, "leaves": len(case.shapes)}
-            first = _first_call(method)
-            if name not in ("link", "shuttle"):  # To load these takes a transfer.
-                rows[label]["first"] = first
+            if isinstance(method, Method):
+                method.load(sources(case, _data.TIMED_SEED))
+                first = _first_call(method)
+                if case.kind != "shuttle":  # To load that takes a transfer.
+                    rows[label]["first"] = first
 
         turns = _take_turns(context, methods)
         for label, rounds in turns.items():
@@ -90,8 +94,8 @@ def measure(context: Context, group: Group) -> Result:
                 row["per_leaf"] = row["p50"] / row["leaves"]
 
         sources.cache_clear()
-        for label, method in methods.items():
-            rows[label]["wrong"] = count_wrong(method, sources(method.case, CHECKED_SEED))
+        for label, contender in methods.items():
+            rows[label]["wrong"] = sum(context.ranks.gather(contender.count_wrong(sources)))
         if group.workload == "shuttle":
             rows["xhost"]["reallocated"] = sum(
                 context.ranks.gather(jax_xhost.stats()["reallocated"])
@@ -122,19 +126,19 @@ def _first_call(method: Method) -> float:
     return max(context.ranks.gather(elapsed))
 
 
-def _take_turns(context: Context, methods: dict[str, Method]) -> Turns:
+def _take_turns(context: Context, methods: dict[str, Contender]) -> Turns:
     """Gives every method one turn in each round, so that a noisy moment hits them all."""
     options = context.options
     turn_seconds = options.seconds / options.rounds
 
-    def turn(method: Method, earlier: list[list[float]]) -> list[float]:
+    def turn(method: Contender, earlier: list[list[float]]) -> list[float]:
         context.ranks.barrier()
-        latest = earlier[-1] if earlier else play(method, 1)
+        latest = earlier[-1] if earlier else method.play(1)
         estimate = context.ranks.gather(statistics.median(latest or [0.0]))[0]
         if not earlier and estimate >= max(turn_seconds, _WARM_BELOW_SECONDS):
             return latest  # The trip that was to size the turn has filled it.
         untimed = int(estimate < _WARM_BELOW_SECONDS)
-        return play(method, untimed + math.ceil(turn_seconds / estimate))[untimed:]
+        return method.play(untimed + math.ceil(turn_seconds / estimate))[untimed:]
 
     turns: Turns = {label: [] for label in methods}
     for _ in range(options.rounds):
@@ -161,6 +165,8 @@ def ratios(workload: str, rows: list[Row], turns: Turns) -> dict[str, _spread.Fi
         return {"rate / that of the faster ssl socket": _spread.ratio(fastest(times), ours)}
     if (ours := times.pop("xhost", None)) is None:
         return {}
+    if workload == "calls":
+        return {f"{name} / plain rate": _spread.ratio(ours, times[name]) for name in times}
     if "link" in times:
         return {"link / in-job rate": _spread.ratio(ours, times["link"])}
     if ways := times.keys() & JAX_METHODS:

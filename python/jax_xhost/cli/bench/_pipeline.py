@@ -17,9 +17,10 @@ import jax_xhost
 from jax_xhost.cli._arguments import MIB, format_size
 from jax_xhost.cli.bench import _data, _spread
 from jax_xhost.cli.bench._cases import flat
+from jax_xhost.cli.bench._data import TIMED_SEED
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._ours import transport_used
-from jax_xhost.cli.bench._pingpong import TIMED_SEED, start_afresh
+from jax_xhost.cli.bench._pingpong import start_afresh
 from jax_xhost.cli.bench._results import Result, Row, result
 
 _STEPS = 8

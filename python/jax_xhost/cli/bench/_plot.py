@@ -8,12 +8,16 @@ from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli.bench._options import CEILINGS, METHODS
 from jax_xhost.cli.bench._results import Result
 
+# Matplotlib's own ten, and one more.
+_COLORS = [*(f"C{i}" for i in range(10)), "black"]
+
 
 def draw(header: dict[str, str], results: list[Result], path: Path) -> None:
     sweep = [result for result in results if result["workload"] == "sweep"]
     transports = list(dict.fromkeys(result["transport"] for result in sweep))
     figure = Figure(figsize=(11, 1 + 3.5 * len(transports)), layout="constrained")
     panels = figure.subplots(len(transports), 2, squeeze=False)
+    lines = {}
     for transport, (latency, bandwidth) in zip(transports, panels, strict=True):
         rows = [row for r in sweep if r["transport"] == transport for row in r["rows"]]
         rows = sorted((row for row in rows if "p50" in row), key=lambda row: row["bytes"])
@@ -22,14 +26,13 @@ def draw(header: dict[str, str], results: list[Result], path: Path) -> None:
             if not own:
                 continue
             style = {
-                "color": f"C{color}",
+                "color": _COLORS[color],
                 "marker": ".",
                 "linestyle": ":" if method in CEILINGS else "-",
                 "linewidth": 3 if method == "xhost" else 1.3,
             }
             sizes = [row["bytes"] for row in own]
-            label = method if transport == transports[0] else None
-            latency.plot(sizes, [row["p50"] * 1e6 for row in own], label=label, **style)
+            [lines[method]] = latency.plot(sizes, [row["p50"] * 1e6 for row in own], **style)
             bandwidth.plot(sizes, [row["bytes"] / row["p50"] / 1e9 for row in own], **style)
         latency.set_title(f"Over {transport}: one-way time, median (µs)")
         bandwidth.set_title(f"Over {transport}: bandwidth (GB/s)")
@@ -39,6 +42,6 @@ def draw(header: dict[str, str], results: list[Result], path: Path) -> None:
             panel.set_xticks(ticks, [format_size(tick) for tick in ticks])
             panel.minorticks_off()
             panel.grid(alpha=0.3)
-    figure.legend(loc="outside lower center", ncols=len(METHODS), frameon=False, fontsize=9)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=6, frameon=False)
     figure.suptitle(f"{header['hardware']}\n{header['devices']}; {header['network']}", fontsize=10)
     figure.savefig(path, dpi=100)

@@ -19,9 +19,10 @@ from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli._launcher import Job, function
 from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, flat
+from jax_xhost.cli.bench._data import CHECKED_SEED
 from jax_xhost.cli.bench._method import Context, Unavailable, address_of
 from jax_xhost.cli.bench._ours import SECRET_VARIABLE
-from jax_xhost.cli.bench._pingpong import CHECKED_SEED, start_afresh
+from jax_xhost.cli.bench._pingpong import start_afresh
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 _LEAVES = 16

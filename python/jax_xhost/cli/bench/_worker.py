@@ -81,8 +81,10 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
 
 def work(fields: dict[str, Any], network: str) -> None:
     """One process of a local job. Process 0 prints the results for the launcher to read."""
+    options = Options(**fields)
+    _carriers.load_mpi(options)
     jax.distributed.initialize()
-    context = join(Options(**fields))
+    context = join(options)
     for result in results(context, network):
         if context.me == 0:
             print(RESULT_PREFIX + json.dumps(result), flush=True)
