@@ -21,7 +21,8 @@ Result<Fd> ListenOnTcp(Address& address, const std::vector<uint16_t>& ports) {
   return Error{
       JaxXhost_System,
       Cat(listener.error().message, "; JAX_XHOST_PORTS lists ", ports.size(),
-          ", and each process on a host needs one for its job and one for each open link")};
+          ", and each process on a host needs one for its job, and more for each open link, "
+          "publisher, subscriber and relay")};
 }
 
 }  // namespace

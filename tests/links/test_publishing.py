@@ -2,6 +2,7 @@
 
 import gc
 import os
+import socket
 import time
 
 import jax
@@ -61,6 +62,29 @@ def test_a_fetch_gives_the_newest_version_in_place_while_the_trainer_does_nothin
             assert fetch.done(everywhere=True) and fetch.cancel() is None
             me.tell("fetched")
             me.hear("seen 0"), me.hear("seen 1")
+
+
+@pytest.mark.parametrize("short", [0, 1], ids=["publisher", "subscriber"])
+def test_a_subscriber_gets_in_once_a_port_is_free(pair, short):
+    @pair.run
+    def _(me):
+        jax_xhost.shutdown()
+        with socket.create_server(("127.0.0.1", 0)) as taken, captured_logs() as logs:
+            if me.job == short:
+                jax_xhost.configure(ports=taken.getsockname()[1])
+            try:
+                with meet(me) as end:
+                    if me.job == short:
+                        eventually(lambda: any("JAX_XHOST_PORTS" in str(x) for x in logs))
+                        taken.close()
+                    if me.job == 0:
+                        publish(me, end, 1)
+                    else:
+                        whole(end.fetch(blank(me), timeout=20))
+                    me.barrier()
+            finally:
+                jax_xhost.shutdown()
+                jax_xhost.configure(ports="")
 
 
 @over("link", "link-nccl")

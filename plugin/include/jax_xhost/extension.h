@@ -82,7 +82,7 @@ typedef struct JaxXhost_Session_Create_Args {
   size_t num_cuda_ordinals;
 
   const char* name;              /* Sessions talk only to sessions of the same name. Optional. */
-  const char* transport;         /* For host memory: "auto" (or null), "shm" or "tcp". */
+  const char* transport;         /* For host memory: "auto" (or null), "shm", "tcp" or "rdma". */
   const char* network_interface; /* A name or an address to listen on. If null... */
   const char* route_to;          /* ...the one that reaches this host. If null too, loopback. */
   int32_t stripes;               /* Extra TCP connections: 0 by core count, -1 none, up to 16. */

@@ -6,6 +6,7 @@ import functools
 import ipaddress
 import logging
 import numbers
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -142,7 +143,8 @@ _configured: dict[str, Any] = {}
 
 _PREFIX = "JAX_XHOST_"
 _KNOWN = [*map(str.upper, _FROM_ENVIRONMENT), "LOG", "PJRT_PLUGIN"]
-_READ_ELSEWHERE = tuple(_PREFIX + family for family in ("BENCH_", "NCCL_", "TEST_"))
+_KNOWN += ["NCCL_COMMUNICATORS", "NCCL_IDLE_SECONDS", "NCCL_MAX_CTAS"]
+_READ_ELSEWHERE = _PREFIX + "BENCH_", _PREFIX + "TEST_"
 
 
 @functools.cache  # So each name warns once.
@@ -209,6 +211,12 @@ def parse_tag(tag: object) -> bytes:
     if (size := len(encoded)) > _abi.MAX_TAG_BYTES:
         raise ValueError(f"the tag has {size} bytes; shorten it to at most {_abi.MAX_TAG_BYTES}")
     return encoded
+
+
+def parse_integer(value: Any, rule: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{rule}, not {value!r}")
+    return operator.index(value)
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -11,6 +11,13 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def address_to_dial(address: str, owner: str) -> tuple[str, int]:
+    host, port = _settings.split_address(address)
+    if not host or not port:
+        raise ValueError(f"the address is {address!r}; pass the {owner}'s .address, with its port")
+    return host, port
+
+
 def peer_of(connection: socket.socket) -> tuple[str, int]:
     """A socket that takes both families shows an IPv4 peer in the guise of IPv6."""
     host, port = connection.getpeername()[:2]

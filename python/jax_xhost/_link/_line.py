@@ -13,6 +13,7 @@ A note is a JSON list. One that is malformed ends the line.
 """
 
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -40,6 +41,11 @@ def key_from(secret: object) -> bytes:
     return _handshake.sign(_handshake.parse_secret(secret), b"publisher")
 
 
+@functools.lru_cache(maxsize=16)
+def _warn_once(obstacle: str) -> None:
+    logger.warning("cannot connect a subscriber yet: %s", obstacle)
+
+
 class Line:
     link: Link
 
@@ -56,9 +62,14 @@ class Line:
         self.ended = False
         try:
             self.link = join(consensus, listens, get_wire, deadline, self._on_note)
-        except BaseException:
+        except BaseException as error:
             self.ended = True
             self._listening.set()
+            if (
+                type(error) is RuntimeError
+            ):  # The core lacks a port or a thread, maybe not for long.
+                _warn_once(str(error))
+                raise OSError(str(error)) from None
             raise
 
     def listen(self) -> None:

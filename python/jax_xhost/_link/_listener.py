@@ -9,7 +9,7 @@ from jax_xhost._base._errors import PeerError, TransferTimeout, printable
 from jax_xhost._base._settings import logger
 from jax_xhost._link import _handshake
 from jax_xhost._link._acceptor import Acceptor
-from jax_xhost._link._addresses import join_address
+from jax_xhost._link._addresses import address_to_dial, join_address
 from jax_xhost._link._consensus import Consensus, Interrupted, deadline_after
 from jax_xhost._link._handshake import Wire
 from jax_xhost._link._joining import join
@@ -117,9 +117,7 @@ def connect(address: str, *, secret: str | bytes, timeout: float | None = None) 
 
     It keeps trying until the other job has accepted or `timeout` seconds have passed.
     """
-    host, port = _settings.split_address(address)
-    if not host or not port:
-        raise ValueError(f"the address is {address!r}; pass the listener's .address, with its port")
+    host, port = address_to_dial(address, "listener")
     key = _handshake.parse_secret(secret)
     seconds = _settings.timeout_or_default(timeout)
     _lifecycle.refuse_if_forked()

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import operator
 import secrets
 import threading
 import time
@@ -123,9 +122,7 @@ class Publisher:
                 raise
 
     def _check(self, version: Any) -> int:
-        if isinstance(version, bool) or not hasattr(version, "__index__"):
-            raise TypeError(f"version must be an integer, such as the step, not {version!r}")
-        number = operator.index(version)
+        number = _settings.parse_integer(version, "version must be an integer, such as the step")
         if self._version is not None and number <= self._version:
             raise ValueError(
                 f"version is {number}, but {self._version} has been published; versions must rise"

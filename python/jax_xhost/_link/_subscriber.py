@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import operator
 import threading
 import time
 import weakref
@@ -22,7 +21,7 @@ from jax_xhost._link._consensus import Cancelled, deadline_after
 from jax_xhost._link._server import MAX_FETCHES, in_background
 from jax_xhost._link._subscription import Subscription
 from jax_xhost._link._wanted import Wanted
-from jax_xhost._runtime import _lifecycle, _vote
+from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree import _trees
@@ -95,12 +94,9 @@ class Fetch(Transfer):
 
     def done(self, *, everywhere: bool = False) -> bool:
         ended = self._ended.is_set()
-        if not everywhere or self._done_everywhere:
+        if not everywhere:
             return ended
-        if len(voters := frozenset(range(jax.process_count()))) > 1:
-            ended = _vote.unanimous(ended, voters, self._tag)
-        self._done_everywhere = ended
-        return ended
+        return self._vote(ended, frozenset(range(jax.process_count())), self._tag)
 
     def progress(self) -> tuple[int, int]:
         """Of the latest attempt, so it goes back when the fetch starts again."""
@@ -133,11 +129,6 @@ class Subscriber:
     """
 
     def __init__(self, address: str, *, secret: str | bytes, relay: bool = False) -> None:
-        host, port = _settings.split_address(address)
-        if not host or not port:
-            raise ValueError(
-                f"the address is {address!r}; pass the publisher's .address, with its port"
-            )
         key = _line.key_from(secret)
         _lifecycle.refuse_if_forked()
         self.closed = False
@@ -170,9 +161,10 @@ class Subscriber:
             raise _trees.refuse_tracing("Subscriber.fetch")
         self._check_open()
         number = next(self._numbers)  # Even if the call is wrong, so that no later one is shifted.
-        if isinstance(at_least, bool) or not (at_least is None or hasattr(at_least, "__index__")):
-            raise TypeError(f"at_least must be a version, which is an integer, not {at_least!r}")
-        at_least = None if at_least is None else operator.index(at_least)
+        if at_least is not None:
+            at_least = _settings.parse_integer(
+                at_least, "at_least must be a version, which is an integer"
+            )
         seconds, budget = _settings.timeout_or_default(timeout), parse_budget(budget)
         running = [fetch for fetch in self._fetches if not fetch.done()]
         if len(running) >= MAX_FETCHES:

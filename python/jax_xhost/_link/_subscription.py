@@ -11,7 +11,7 @@ from jax_xhost._base._errors import PeerError, TransferError, printable
 from jax_xhost._base._settings import logger
 from jax_xhost._link import _line
 from jax_xhost._link._acceptor import Acceptor
-from jax_xhost._link._addresses import join_address
+from jax_xhost._link._addresses import address_to_dial, join_address
 from jax_xhost._link._consensus import GRACE_SECONDS, Interrupted, deadline_after
 from jax_xhost._link._crew import Crew
 from jax_xhost._link._handshake import GREETING_SECONDS, Wire
@@ -23,8 +23,8 @@ class Subscription:
     """Its attributes change under `changed`. All but the line are known to process 0 alone."""
 
     def __init__(self, address: str, key: bytes, relays: bool) -> None:
+        self._host, self._port = address_to_dial(address, "publisher")
         self.address, self.key = printable(address.strip()), key
-        self._host, self._port = _settings.split_address(address)
         self.crew = Crew("subscriber")
         self.changed = threading.Condition()
         self.line: Line | None = None

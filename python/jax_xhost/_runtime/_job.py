@@ -63,8 +63,8 @@ def start_transfer(
 ) -> Transfer:
     """Starts to send `arrays` into `dsts`, and returns without waiting for the bytes.
 
-    It waits for a peer only if a channel is full, if `convert` makes more than `budget` or, on GPU,
-    in two devices' first untagged call.
+    It waits for a peer only if a channel is full, if `convert` makes more than `budget`, briefly if
+    a destination is still being sent or, on GPU, in two devices' first untagged call.
 
     Args:
         arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a

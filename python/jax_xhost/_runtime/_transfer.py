@@ -8,10 +8,10 @@ from typing import Any
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _abi, _settings
-from jax_xhost._runtime import _vote
 from jax_xhost._runtime._call import Call, Scope
 from jax_xhost._runtime._session import Session
 from jax_xhost._runtime._turn import Turn
+from jax_xhost._runtime._vote import unanimous
 
 _BAR_INTERVAL = 0.1
 
@@ -72,12 +72,10 @@ class Transfer(Turn):
         ended = self._event.wait(_abi.ENDED, 0) is not False
         if ended:
             self._advance()
-        if not everywhere or self._done_everywhere:
+        if not everywhere:
             return ended
-        if len(voters := self._scope.voters(self._call)) > 1:
-            ended = _vote.unanimous(ended, voters, self._session.identity.encode() + self._tag)
-        self._done_everywhere = ended
-        return ended
+        topic = self._session.identity.encode() + self._tag
+        return self._vote(ended, self._scope.voters(self._call), topic)
 
     def progress(self) -> tuple[int, int]:
         """The bytes that this process has sent, received and copied, and their total."""
@@ -99,6 +97,11 @@ class Transfer(Turn):
     def __repr__(self) -> str:
         done, total = self.progress()
         return f"<Transfer tag={self._tag.decode() or None!r}, {done} of {total} bytes>"
+
+    def _vote(self, ended: bool, voters: frozenset[int], topic: bytes) -> bool:
+        if len(voters) > 1 and not self._done_everywhere:
+            ended = self._done_everywhere = unanimous(ended, voters, topic)
+        return ended
 
     def _reach(self, stage: int, seconds: float, span: str) -> None:
         if TraceAnnotation.is_enabled():

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jax_xhost._base._errors import printable
+from jax_xhost._base._settings import parse_integer
 from jax_xhost._tree._leaf import Side, subset
 from jax_xhost._tree._tiling import Ints
 from jax_xhost._tree._trees import ROWS, Tree
@@ -81,9 +82,7 @@ def parse_axes(axis: Any, tree: Tree) -> Axes:
 
 
 def _parse_axis(axis: Any) -> int:
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
-        raise TypeError(f"axis must be an integer, or a dict of them by path prefix, not {axis!r}")
-    return operator.index(axis)
+    return parse_integer(axis, "axis must be an integer, or a dict of them by path prefix")
 
 
 @functools.lru_cache(maxsize=256)

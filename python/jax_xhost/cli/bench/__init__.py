@@ -78,12 +78,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what(
         "--large",
         type=size,
-        help="of shuttle, model, reshard, pages, link, encrypted (default: 256MiB)",
+        help="of shuttle, model, reshard, pages, link, encrypted, publish (default: 256MiB)",
     )
     what(
         "--huge",
         type=size,
-        help="size of the memory workload, and twice that of convert (default: 4GiB)",
+        help="size of the memory workload, and twice that of convert and staged (default: 4GiB)",
     )
     what("--leaves", type=comma_separated(count), metavar="A,B", help="(default: 400,1000,4000)")
     what("--crowd", type=count, metavar="N", help="processes that share two cores (default: 8)")
