@@ -182,7 +182,8 @@ def test_rdma_cannot_be_encrypted(read):
 
 def test_an_unknown_variable_gets_one_warning_that_names_the_nearest(read):
     wrong = {"JAX_XHOST_ENCRYPTION": "ENCRYPT", "JAX_XHOST_PORT": "PORTS", "jax_xhost_log": "LOG"}
-    fine = ["TEST_SEED", "NCCL_ANYTHING", "PJRT_PLUGIN", "BENCH_SECRET"]
+    wrong["JAX_XHOST_NCCL_MAX_CTA"] = "NCCL_MAX_CTAS"
+    fine = ["TEST_SEED", "NCCL_MAX_CTAS", "PJRT_PLUGIN", "BENCH_SECRET"]
     variables = dict.fromkeys([*wrong, *(f"JAX_XHOST_{name}" for name in fine)], "private")
     with captured_logs() as logs:
         for _ in range(2):
