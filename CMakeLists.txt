@@ -17,6 +17,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   list(APPEND warnings -Wno-restrict)  # GCC 12 raises it inside std::string.
 endif()
 
+add_compile_options(-fno-plt)  # A small transfer is mostly short calls into other libraries.
+
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS plugin/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/plugin/bindings/")
 add_library(xhost_core OBJECT ${core_sources})

@@ -30,6 +30,13 @@ inline int UsableCores() {
   return static_cast<int>(std::thread::hardware_concurrency());
 }
 
+// Between two looks of a thread that spins. It leaves the core's other hardware thread more room.
+inline void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 // A mutex whose holder can let others in. A plain one is unfair: a thread that unlocks and locks
 // in a loop would keep everyone else out for a whole transfer.
 class PoliteMutex {

@@ -1,6 +1,6 @@
-// Tells from how long yields take whether a busy thread shares our core.
+// Tells from how long yields take whether other threads share our core.
 //
-// Each yield to such a thread loses a whole time slice, and a sleeper gets the core back sooner.
+// Each yield to a busy thread loses a whole time slice, and a sleeper gets the core back sooner.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +16,12 @@ class Crowding {
   // Whether to sleep rather than spin.
   bool crowded(Time now) const { return now < until_; }
 
+  // A yield delays the next look, so on a core that nobody has wanted lately, few looks have one.
+  bool should_yield(Time now) const { return now >= next_yield_; }
+
   void Yielded(Time before, Time after) {
+    if (after >= before + kTakenUp) shared_until_ = after + kShared;
+    next_yield_ = after < shared_until_ ? after : after + kBetweenYields;
     if (after < before + kLostCore) {
       ++quick_yields_;
       return;
@@ -29,6 +34,10 @@ class Crowding {
   }
 
  private:
+  static constexpr Duration kTakenUp = 4us;  // A yield that finds no taker is back sooner.
+  static constexpr Duration kShared = 200us;
+  // Longer delays fewer looks, and holds up for longer a thread that has come to want the core.
+  static constexpr Duration kBetweenYields = 10us;
   static constexpr Duration kLostCore = 1200us;
   static constexpr uint64_t kRare = 64;
   // Each new look costs a time slice; longer pauses notice later that the core is free again.
@@ -39,6 +48,8 @@ class Crowding {
   Duration pause_{};
   Time last_loss_{};
   Time until_{};
+  Time shared_until_{};
+  Time next_yield_{};
 };
 
 }  // namespace xhost

@@ -13,7 +13,7 @@ namespace {
 
 // Longer spares the engine's thread wake-ups; shorter starts background work sooner.
 constexpr Duration kLease = 800us;
-// How long after the last progress each keeps looking, yielding its core between looks. Longer
+// How long after the last progress each keeps looking, and offers its core to others. Longer
 // hides the cost of waking up from more transfers; shorter wastes less processor time.
 constexpr Duration kCallerSpin = 2ms;
 constexpr Duration kThreadSpin = 100us;
@@ -112,8 +112,10 @@ void Engine::Rouse() {
 // Between two rounds of Poll. Returns false if the driver should sleep instead.
 bool Engine::Spin(bool progress, Time now, Time until) {
   if (!progress && (now >= until || crowding_.crowded(now))) return false;
-  mutex_.LetOthersIn(!progress);
-  if (!progress) crowding_.Yielded(now, Clock::now());
+  bool yields = !progress && crowding_.should_yield(now);
+  mutex_.LetOthersIn(yields);
+  if (yields) crowding_.Yielded(now, Clock::now());
+  if (!progress) Relax();
   return true;
 }
 

@@ -15,8 +15,6 @@ namespace xhost {
 
 namespace {
 
-constexpr size_t kLine = 64;
-
 // Sanitizers cannot see into assembly. GCC tells of them by macro, and Clang by feature.
 #if !defined(__has_feature)
 #define __has_feature(name) 0
@@ -34,7 +32,7 @@ constexpr size_t kPrefetchBytes = 4096;
 constexpr size_t kShortestStringMove = 4096;
 
 __attribute__((target("avx"))) void StreamLines(char* out, const char* in, size_t bytes) {
-  for (size_t i = 0; i < bytes; i += kLine) {
+  for (size_t i = 0; i < bytes; i += kCacheLine) {
     _mm_prefetch(in + std::min(i + kPrefetchBytes, bytes), _MM_HINT_T0);
     for (size_t at : {i, i + 32}) {
       _mm256_stream_si256(reinterpret_cast<__m256i*>(out + at),
@@ -55,7 +53,7 @@ void SharedCopy(char* out, const char* in, size_t bytes) {
   static const bool kFast = !kSanitized && HasFastStringMoves();
   // Some AMD processors crawl if the target is just ahead of the source, modulo a page.
   size_t lead = (reinterpret_cast<uintptr_t>(out) - reinterpret_cast<uintptr_t>(in)) % 4096;
-  if (!kFast || bytes < kShortestStringMove || (lead > 0 && lead < kLine)) {
+  if (!kFast || bytes < kShortestStringMove || (lead > 0 && lead < kCacheLine)) {
     std::memcpy(out, in, bytes);
     return;
   }
@@ -64,12 +62,12 @@ void SharedCopy(char* out, const char* in, size_t bytes) {
 
 void BulkCopy(char* out, const char* in, size_t bytes) {
   static const bool kAvx = __builtin_cpu_supports("avx");
-  if (!kAvx || bytes < 8 * kLine) {
+  if (!kAvx || bytes < 8 * kCacheLine) {
     std::memcpy(out, in, bytes);
     return;
   }
-  size_t head = -reinterpret_cast<uintptr_t>(out) % kLine;
-  size_t lines = (bytes - head) / kLine * kLine;
+  size_t head = -reinterpret_cast<uintptr_t>(out) % kCacheLine;
+  size_t lines = (bytes - head) / kCacheLine * kCacheLine;
   std::memcpy(out, in, head);
   StreamLines(out + head, in + head, lines);
   std::memcpy(out + head + lines, in + head + lines, bytes - head - lines);
@@ -77,11 +75,14 @@ void BulkCopy(char* out, const char* in, size_t bytes) {
 
 void FinishBulkCopies() { _mm_sfence(); }
 
+__attribute__((target("prfchw"))) void PrefetchToWrite(char* line) { __builtin_prefetch(line, 1); }
+
 #else
 
 void SharedCopy(char* out, const char* in, size_t bytes) { std::memcpy(out, in, bytes); }
 void BulkCopy(char* out, const char* in, size_t bytes) { std::memcpy(out, in, bytes); }
 void FinishBulkCopies() {}
+void PrefetchToWrite(char* line) { __builtin_prefetch(line, 1); }
 
 #endif
 

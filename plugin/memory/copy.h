@@ -5,6 +5,8 @@
 
 namespace xhost {
 
+inline constexpr size_t kCacheLine = 64;
+
 // Short runs are packed this much at a time. It should fit the second-level cache.
 inline constexpr uint64_t kPackBytes = 64 << 10;
 
@@ -19,5 +21,8 @@ void SharedCopy(char* out, const char* in, size_t bytes);
 // Call FinishBulkCopies before telling another thread that the bytes are there.
 void BulkCopy(char* out, const char* in, size_t bytes);
 void FinishBulkCopies();
+
+// Starts to take this cache line from the other cores.
+void PrefetchToWrite(char* line);
 
 }  // namespace xhost

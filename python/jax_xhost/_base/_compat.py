@@ -18,8 +18,15 @@ from jaxlib import _jax
 ARRAY_TYPE: type = ArrayImpl
 Tracer = core.Tracer
 
-# True unless a transformation such as jit, grad or vmap is tracing.
-not_tracing: Callable[[], bool] = core.trace_state_clean
+_trace, _axes = core.trace_state_strong_ref, core.axis_env_state
+
+
+def not_tracing() -> bool:
+    """True unless a transformation such as jit, grad or vmap is tracing."""
+    # The usual answer, without the four calls that JAX takes to give it.
+    usual = _trace.value is core.eval_trace and _axes.value is core.top_axis_env
+    return usual or core.trace_state_clean()
+
 
 # What decides how a plain array lies in memory. Hashable, and cheap to get.
 array_signature = operator.attrgetter("aval", "_sharding", "_pjrt_layout", "_committed")
@@ -164,8 +171,8 @@ def register_ffi(name: str, capsule: object) -> None:
 
 # While the `value` of each stays the same, so do `not_tracing` and `context_is_plain`.
 CONTEXT: list[Any] = [
-    core.trace_state_strong_ref,
-    core.axis_env_state,
+    _trace,
+    _axes,
     config.disable_jit,
     config.debug_nans,
     config.debug_infs,

@@ -41,12 +41,14 @@ def start(
     blocks: bool,
 ) -> Transfer:
     """With `blocks`, the caller will wait for the result. `caller` is the user's frame."""
-    transfer = Transfer(session, scope, b"" if tag is None else _settings.parse_tag(tag), caller)
-    transfer._waiters = blocks
+    transfer = Transfer(session, b"" if tag is None else _settings.parse_tag(tag), caller, True)
+    transfer._scope, transfer._waiters = scope, blocks
+    transfer._result, transfer._done_everywhere = None, False
     stream = feed = None
     try:
-        timeout, budget = _settings.timeout_or_default(timeout), options[-1]
-        budget = budget if budget is DEFAULT_BUDGET else parse_budget(budget)
+        timeout = _settings.timeout_or_default(timeout)
+        if (budget := options[5]) is not DEFAULT_BUDGET:
+            budget = parse_budget(budget)
         reap_all()
         key = _repeats.key_of(scope, options)
         if key and (taken := session.repeats.find(key, arrays, dsts)):

@@ -2,14 +2,12 @@
 
 import math
 import time
-from types import FrameType
 from typing import Any
 
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _abi, _settings
 from jax_xhost._runtime._call import Call, Scope
-from jax_xhost._runtime._session import Session
 from jax_xhost._runtime._turn import Turn
 from jax_xhost._runtime._vote import unanimous
 
@@ -21,14 +19,11 @@ class Transfer(Turn):
 
     __slots__ = ("_call", "_done_everywhere", "_result", "_scope")
 
+    # `start` sets these. A second constructor would cost a small call a hundredth of its time.
     _call: Call
-
-    def __init__(
-        self, session: Session, scope: Scope, tag: bytes, caller: FrameType | None
-    ) -> None:
-        Turn.__init__(self, session, tag, caller, True)
-        self._scope, self._done_everywhere = scope, False
-        self._result: Any = None
+    _scope: Scope
+    _done_everywhere: bool
+    _result: Any
 
     def result(self, *, timeout: float | None = None) -> Any:
         """The destinations, with the sources' values. It does not wait for outgoing bytes.
@@ -41,7 +36,8 @@ class Transfer(Turn):
         """
         seconds = math.inf if timeout is None else _settings.parse_timeout(timeout, polls=True)
         if not self._returned:
-            self._reach(_abi.RECEIVED, seconds, "jax_xhost.result")
+            if self._event.wait(_abi.RECEIVED, 0) is not True or TraceAnnotation.is_enabled():
+                self._reach(_abi.RECEIVED, seconds, "jax_xhost.result")
             if self._destinations is not None:
                 self._result = self._destinations.hand_back(self._event)
             self._returned = True
