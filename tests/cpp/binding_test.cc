@@ -49,6 +49,27 @@ TEST_P(Binding, EachEndLearnsTheOthersSideBeforeItBinds) {
   EXPECT_TRUE(Same(got, sent));
 }
 
+TEST_P(Binding, MemoryThatIsBoundAheadServesOnlyThePeerSideThatItNames) {
+  for (bool peer_first : {false, true}) {
+    for (std::string guess : {"theirs", "their", "theirs too"}) {
+      SCOPED_TRACE(guess);
+      Bytes sent = Noise(KiB, 1), untouched(KiB, '-'), ahead = untouched, later = untouched;
+      Event receive = Turn(b, kFromA, {.side = "ours"});
+      auto bind_ahead = [&] { return receive.Bind(Spec(0, 1, {}, Whole(ahead)), guess); };
+      ASSERT_TRUE(peer_first || Ok(bind_ahead()));
+      Event send = Turn(a, kToB, {.side = "theirs"});
+      ASSERT_TRUE(Ok(receive.Wait(JaxXhost_Met)));
+      ASSERT_TRUE(!peer_first || Ok(bind_ahead()));
+      ASSERT_TRUE(Ok(receive.Bind(Spec(0, 1, {}, Whole(later)))));
+      ASSERT_TRUE(Ok(send.Bind(Spec(0, 1, Whole(sent), {}))));
+      EXPECT_TRUE(Ok(receive.Wait()));
+      EXPECT_TRUE(Ok(send.Wait()));
+      EXPECT_TRUE(Same(ahead, guess == "theirs" ? sent : untouched));
+      EXPECT_TRUE(Same(later, guess == "theirs" ? untouched : sent));
+    }
+  }
+}
+
 TEST_P(Binding, PeersWhoseSidesDifferAreAMismatch) {
   Event receive = Turn(b, kFromA, {.channels = {{2, false}}, .side = "ours"});
   Event first = Turn(a, kToB, {.side = "one"}), second = Turn(c, kToB, {.side = "another"});

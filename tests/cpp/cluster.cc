@@ -71,8 +71,9 @@ std::pair<uint64_t, uint64_t> Event::Progress() const {
   return bytes;
 }
 
-Outcome Event::Bind(JaxXhost_Spec spec) const {
+Outcome Event::Bind(JaxXhost_Spec spec, const std::string& if_peer_side) const {
   JaxXhost_Transfer_Args args{.struct_size = sizeof args, .specs = &spec, .num_specs = 1};
+  args.if_peer_side = {if_peer_side.data(), if_peer_side.size()};
   return Outcome::Of(Api().Event_Bind(get(), &args));
 }
 

@@ -52,7 +52,7 @@ class Event {
   bool Pending() const { return Wait(JaxXhost_Ended, 0).code == Outcome::kPending; }
   bool Cancel() const { return Api().Event_Cancel(get()); }
   std::pair<uint64_t, uint64_t> Progress() const;
-  Outcome Bind(JaxXhost_Spec spec) const;
+  Outcome Bind(JaxXhost_Spec spec, const std::string& if_peer_side = "") const;
   std::string PeerSide() const;
   Outcome Supply(const Bytes& bytes) const {
     void* address = const_cast<char*>(bytes.data());
