@@ -101,5 +101,8 @@ class Link:
         _lifecycle.refuse_if_forked()
         if self._session.closed:
             raise ValueError("this link is closed; connect again")
+        args = self._session, scope, arrays, dsts, options, tag, timeout, None, False
+        if not TraceAnnotation.is_enabled():
+            return start(*args)
         with TraceAnnotation(f"jax_xhost.{name}"):
-            return start(self._session, scope, arrays, dsts, options, tag, timeout, None, False)
+            return start(*args)
