@@ -120,7 +120,7 @@ TEST(Arguments, TheOtherEntriesCheckTheirs) {
   Session session(store, 0, 2, kShm);
   Event empty = session.Start({});
   EXPECT_TRUE(Ok(empty.Wait()));
-  EXPECT_TRUE(Rejected(Api().Event_Await(empty.get(), 99, 0, nullptr), "stage 99"));
+  EXPECT_TRUE(Rejected(Api().Event_Await(empty.get(), 9, 0, nullptr), "stage 9"));
   EXPECT_TRUE(Rejected(Api().Event_Await(nullptr, 0, 0, nullptr), "null"));
   EXPECT_FALSE(Api().Event_Cancel(nullptr));
   EXPECT_TRUE(Rejected(Api().Session_Check(session.get(), nullptr, 1, {}), "null"));
