@@ -65,9 +65,8 @@ class Line:
         except BaseException as error:
             self.ended = True
             self._listening.set()
-            if (
-                type(error) is RuntimeError
-            ):  # The core lacks a port or a thread, maybe not for long.
+            # The core lacks a port or a thread, maybe not for long.
+            if type(error) is RuntimeError:
                 _warn_once(str(error))
                 raise OSError(str(error)) from None
             raise
