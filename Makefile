@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install test-rdma fuzz bench lint format dev clean
+.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -22,7 +22,10 @@ bench: $(VENV)/.built
 dev: $(VENV)/.built $(VENV)/.tools
 
 test: dev
-	$(BIN)/python -m pytest -m "not abi and not install" $(ARGS)
+	$(BIN)/python -m pytest -m "not abi and not install and not slow" $(ARGS)
+
+test-slow: dev
+	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-abi: dev $(ABI_DIR)/.installed
 	XHOST_ABI_DIR=$(ABI_DIR) $(BIN)/python -m pytest -m abi $(ARGS)

@@ -16,6 +16,8 @@ from harness import HOST, MIB, assert_equal, eventually, over, own_threads, patt
 TRANSFERS = int(os.environ.get("JAX_XHOST_TEST_SOAK", "3000"))
 WINDOW = 20  # transfers in flight, half in each direction
 
+pytestmark = pytest.mark.slow
+
 
 def store_keys():
     client = distributed.global_state.client
