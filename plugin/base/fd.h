@@ -40,6 +40,8 @@ class Waker {
   static Result<Waker> Create();
   void Wake() const;
   void Reset() const;
+  // Gives the descriptor back. Waking does nothing from then on.
+  void Close() { fd_ = {}; }
   int fd() const { return fd_.get(); }
 
  private:

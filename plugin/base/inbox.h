@@ -47,6 +47,12 @@ class Inbox {
     tasks.swap(tasks_);
   }
 
+  // Gives the descriptor back. Nobody may be polling it.
+  void Close() {
+    std::lock_guard lock(mutex_);
+    waker_.Close();
+  }
+
  private:
   Waker waker_;
   std::mutex mutex_;

@@ -98,6 +98,7 @@ class Engine final : Connector::Events, TransportEvents {
   Failure OpenRdma();
   void CancelPending(bool all);
   bool AllReleased() const;
+  void CloseDescriptors();
 
   // engine_events.cc: what other threads report.
   void Connected(int peer, std::unique_ptr<Stream> stream, int stripes) override;

@@ -153,7 +153,18 @@ void Engine::Close() {
   device.reset();
   stripes_.reset();
   inbox_.Clear();
+  CloseDescriptors();
   notices_.Close();
+}
+
+// Events keep the engine alive, perhaps for long, so this cannot be left to the destructor.
+void Engine::CloseDescriptors() {
+  Lock lock(mutex_);
+  while (caller_bed_.taken) mutex_.LetOthersIn(true);  // It has been woken, and is about to leave.
+  inbox_.Close();
+  thread_bed_.alarm.Close();
+  caller_bed_.alarm.Close();
+  epoll_ = {};
 }
 
 }  // namespace xhost

@@ -1,6 +1,7 @@
 """listen, connect and close: addresses, order, timeouts and the secret."""
 
 import contextlib
+import gc
 import logging
 import time
 
@@ -22,6 +23,7 @@ from harness import (
 from harness.group import free_address
 from harness.member import SECRET
 from harness.network import Relay, answer_to, dial, needs_ipv6
+from harness.probes import lasting_descriptors
 from jax_xhost import PeerError, TransferError, TransferTimeout
 
 pytestmark = over("link")
@@ -254,3 +256,21 @@ def test_200_connects_and_closes_leak_nothing(pair):
         assert after.memory - before.memory < 2 * MIB
 
     pair.run(body, deadline=300)
+
+
+def test_a_closed_link_has_no_descriptors_even_while_it_is_referenced(pair):
+    @pair.run
+    def _(me):
+        kept, counts = [], []
+        gc.disable()
+        try:
+            for _ in range(3):
+                use(me, me.link)
+                kept.append(me.link)
+                me.start_afresh()
+                use(me, me.link)
+                counts.append(len(lasting_descriptors()))
+                me.barrier()
+        finally:
+            gc.enable()
+        assert counts == counts[:1] * 3
