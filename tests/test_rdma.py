@@ -41,21 +41,20 @@ def test_software_listens_on_the_sessions_address_alone_and_only_until_shutdown(
 @pytest.mark.parametrize("failing", ["sender", "receiver"])
 def test_a_transfer_that_fails_in_mid_read_spares_the_others(pair, failing):
     """Stopping one read closes an endpoint, under the reads of every other tag."""
+    survivor = 0 if failing == "sender" else 1
 
-    @pair.run
-    def _(me):
-        me.greet()
-        survivor = 0 if failing == "sender" else 1
+    def fail_in_mid_read(me, tag):
+        """Returns False if the doomed transfer ended before its peer could be stopped."""
         values, old = pattern(16 * MIB), pattern(16 * MIB, seed=1)
         src, sums, doomed = me.array(values, 0), me.array(old, 1), me.array(old, 1)
         if me.rank != survivor:
-            transfers = [me.start(src, sums, accumulate=True), me.start(src, doomed, tag="doomed")]
-            me.tell("started")
+            transfers = [me.start(src, sums, accumulate=True), me.start(src, doomed, tag=tag)]
+            me.tell(tag)
         else:
-            me.hear("started")
+            me.hear(tag)
             transfers = [
                 me.start(src, sums, accumulate=True),
-                me.start(src, doomed, tag="doomed", timeout=1.5),
+                me.start(src, doomed, tag=tag, timeout=1.5),
             ]
             eventually(lambda: transfers[1].progress()[0], interval=0)
             me.stop(1 - survivor)
@@ -67,12 +66,19 @@ def test_a_transfer_that_fails_in_mid_read_spares_the_others(pair, failing):
         except jax_xhost.TransferError as error:
             written = (error.dsts, np.array(error.dsts)) if me.rank == 1 else ()
         transfers[0].wait()
-        if None in me.gather(written if written is None else ()).values():
-            pytest.skip("the transfer ended before its peer could be stopped")
+        failed_at_both_ends = all(me.gather(written is not None).values())
         if me.rank == 1:
             assert_equal(transfers[0].result(), old + values)
-            time.sleep(0.1)
-            assert_equal(*written)
+            if written:
+                time.sleep(0.1)
+                assert_equal(*written)
+        return failed_at_both_ends
+
+    @pair.run
+    def _(me):
+        me.greet()
+        attempts = (fail_in_mid_read(me, f"doomed {attempt}") for attempt in range(20))
+        assert any(attempts), "every transfer ended before its peer could be stopped"
 
 
 @over("rdma", "link-rdma")
