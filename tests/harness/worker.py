@@ -76,6 +76,7 @@ def main():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
+    jitter.prepare()
     setup = json.loads(sys.argv[1])
     connection = Connection(setup["descriptor"])
     if setup["host"] == "127.0.0.1":  # Gloo would need the machine's host name to resolve.
