@@ -7,6 +7,7 @@ import os
 import time
 
 import jax
+import pytest
 from jax._src import distributed
 
 import jax_xhost
