@@ -38,7 +38,9 @@ class Task(NamedTuple):
     """Outputs that are best made together."""
 
     outputs: list[int]
-    inputs: list[Input]
+    # Places in `Dataflow.inputs`. Two of them may hold equal slices and still play different parts,
+    # so tasks are paired up by these numbers, never by the slices.
+    inputs: list[int]
     form: Hashable  # Equal for tasks that do the same to their inputs.
 
 
@@ -65,8 +67,9 @@ class Dataflow:
         That of input `i` of `n` is `i - n`.
         """
         made = itertools.chain(self._jaxpr.invars, *(step.outvars for step in self._jaxpr.eqns))
-        numbers = dict(zip(map(id, made), itertools.count(-len(self._jaxpr.invars))))
-        return [numbers.setdefault(id(var), len(numbers)) for var in self._jaxpr.outvars]
+        counter = itertools.count(-len(self._jaxpr.invars))
+        numbers = dict(zip(map(id, made), counter, strict=False))
+        return [numbers.setdefault(id(var), next(counter)) for var in self._jaxpr.outvars]
 
     def _steps(self, outputs: Sequence[int]) -> set[int]:
         """The equations that these depend on."""
@@ -110,7 +113,7 @@ class Dataflow:
 
         work = tuple((s.primitive, *s.params.items(), s.ctx, *map(name, s.invars)) for s in steps)
         form = *(var.aval for var in given), work, *map(name, results)
-        return Task(outputs, [self.inputs[i] for i in inputs], form)
+        return Task(outputs, inputs, form)
 
 
 def _slice(i: int, leaf: Leaf, step: Any) -> Input | None:

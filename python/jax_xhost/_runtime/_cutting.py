@@ -21,24 +21,29 @@ _BATCHES_IN_BUDGET = 4
 
 
 class Program(NamedTuple):
-    outputs: list[int]  # These and the inputs count leaves in their pytree's own order.
-    inputs: list[Input]
+    """A compiled part of the function. Outputs and inputs count leaves in their pytree's order."""
+
+    outputs: list[int]
+    inputs: list[int]  # Places in `Dataflow.inputs`.
     compiled: Any
     formats: list[Any]
 
 
 class Cut(NamedTuple):
-    """One batch. It holds no array."""
+    """The programs that make one batch of outputs. It holds no array."""
 
     specs: dict[int, Any]  # By output, in the order in which the function makes them.
     programs: list[Program]
-    size: int  # On one device.
+    inputs: list[Input]  # All of the function's, from which each program takes some.
+    size: int  # The bytes of its outputs on one device.
 
-    def make(self, inputs: list[Any]) -> list[Any]:
+    def make(self, leaves: list[Any]) -> list[Any]:
+        """Runs the programs on the function's input leaves, and returns plain arrays."""
         made: dict[int, Any] = {}
-        for outputs, used, compiled, _ in self.programs:
+        for program in self.programs:
+            arguments = _arguments([self.inputs[number] for number in program.inputs], leaves)
             with jax.transfer_guard_host_to_device("allow"):
-                made.update(zip(outputs, compiled(*_arguments(used, inputs)), strict=True))
+                made.update(zip(program.outputs, program.compiled(*arguments), strict=True))
         arrays = map(made.__getitem__, self.specs)
         return [_compat.key_data(x) if _placement.is_key_dtype(x.dtype) else x for x in arrays]
 
@@ -108,7 +113,7 @@ class Cutter:
         }
         size = sum(_bytes(x.sharding.shard_shape(x.shape), x.dtype) for x in specs.values())
         if len(specs) == 1 or size <= self._budget:
-            yield Cut(specs, programs, size)
+            yield Cut(specs, programs, self._flow.inputs, size)
             return
         if len(tasks) == 1:
             tasks = [self._flow.task([output]) for output in specs]
@@ -116,7 +121,8 @@ class Cutter:
         yield from self._within_budget(tasks[len(tasks) // 2 :])
 
     def _share(self, task: Task) -> Program:
-        key = task.form, *((signature(self._inputs[x.leaf]), x.dims) for x in task.inputs)
+        inputs = [self._flow.inputs[number] for number in task.inputs]
+        key = task.form, *((signature(self._inputs[x.leaf]), x.dims) for x in inputs)
         if key not in self._shared:
             self._shared[key] = task, self._compile(task.outputs)
         first, program = self._shared[key]
@@ -135,8 +141,9 @@ class Cutter:
                     f"numbers; it can only pass such a leaf on, or drop it"
                 )
         # An input that it does not use still says on which devices a program runs.
-        placed = not set(self._anchors).isdisjoint(each.leaf for each in used)
-        inputs = used if placed else used + [Input(i) for i in self._anchors[:1]]
+        if set(self._anchors).isdisjoint(each.leaf for each in used):
+            numbers = numbers + self._anchors[:1]
+        inputs = [self._flow.inputs[number] for number in numbers]
 
         def jax_xhost_convert(*arguments: Any) -> list[Any]:
             remaining = iter(arguments)
@@ -144,4 +151,4 @@ class Cutter:
 
         program = jax.jit(jax_xhost_convert, keep_unused=True)
         compiled = program.lower(*_arguments(inputs, self._inputs)).compile()
-        return Program(outputs, inputs, compiled, compiled.output_formats)
+        return Program(outputs, numbers, compiled, compiled.output_formats)
