@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import assert_equal, over
+from harness import assert_equal, compilations, over
 
 pytestmark = over("shm")
 ROWS = np.arange(4, dtype=np.float32)[:, None] * np.ones((4, 8), np.float32)
@@ -26,3 +26,52 @@ def test_programs_that_only_look_alike_are_not_shared(pair, name):
         result = jax_xhost.transfer(me.array(ROWS, 0), me.device(1), convert=convert, budget=1)
         if me.rank == 1:
             assert_equal(result, jax.jit(convert)(ROWS))
+
+
+ONES = np.ones(8, np.float32)
+
+
+def double_if_asked(tree):
+    return tree["w"] * 2 if np.all(tree["mode"] == tree["asked"]) else tree["w"]
+
+
+@over("shm", "link")
+def test_text_reaches_the_function_as_itself_and_a_new_value_traces_again(pair):
+    @pair.run
+    def _(me):
+        for make in str, str.encode, np.str_, lambda text: np.array([text, text]):
+            for mode, factor in ("double", 2), ("single", 1), ("double", 2):
+                src = {"w": me.array(ONES, 0), "mode": make(mode), "asked": make("double")}
+                result = me.transfer(src, me.zeros_like(ONES, 1), convert=double_if_asked)
+                if me.rank == 1:
+                    assert_equal(result, ONES * factor)
+
+
+def test_a_callable_reaches_the_function_as_itself(pair):
+    def apply(tree):
+        return tree["activation"](tree["w"])
+
+    @pair.run
+    def _(me):
+        for convert in apply, jax.jit(apply):
+            for activation in jnp.negative, jnp.square, lambda x: x + 5:
+                src = {"w": me.array(ROWS, 0), "activation": activation}
+                result = jax_xhost.transfer(src, me.device(1), convert=convert)
+                if me.rank == 1:
+                    assert_equal(result, activation(ROWS))
+
+
+def test_text_that_the_function_makes_travels_and_costs_no_compilation(pair):
+    def convert(tree):
+        return {"w": -tree["w"], "name": tree["name"].upper()}
+
+    @pair.run
+    def _(me):
+        for name in "first", "second":
+            with compilations() as compiled:
+                src = {"w": me.array(ONES, 0), "name": name}
+                result = jax_xhost.transfer(src, me.device(1), convert=convert)
+            if me.rank == 1:
+                assert result["name"] == name.upper()
+                assert_equal(result["w"], -ONES)
+        assert not compiled

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -221,6 +221,11 @@ def _override(wide: bool) -> Iterator[None]:
         jax.set_mesh(None),
     ):
         yield
+
+
+def trace_context() -> Hashable:
+    """The settings of this thread that `jax.jit` compiles again for."""
+    return config.trace_context()  # type: ignore[no-any-return,unused-ignore]
 
 
 def host_of(device: Any) -> int:

@@ -1,88 +1,181 @@
-"""`convert=`: what a function makes of the sources, described before any of it is made."""
+"""`convert=`: describes what a function makes of the sources, before any of it is made.
+
+The function is traced by `jax.jit`, whose own cache decides when it must be traced again. Each
+trace becomes a `_Conversion`: the tree of its outputs, and the programs that make them in batches.
+"""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
+from jax_xhost._base import _compat
+from jax_xhost._base._cache import Cache
 from jax_xhost._plan._dataflow import Dataflow
+from jax_xhost._runtime import _static_leaves
 from jax_xhost._runtime._call import Batch, Stream, parse_budget
-from jax_xhost._runtime._cutting import Cutter
-from jax_xhost._tree import _host, _trees
+from jax_xhost._runtime._cutting import Cut, Cutter
+from jax_xhost._tree import _trees
+from jax_xhost._tree._flatten import signature
+from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._trees import Tree
 
 # By jaxpr, which lives as long as JAX would reuse it.
-_known: weakref.WeakKeyDictionary[Any, dict[tuple[Tree, float], "_Conversion"]]
-_known = weakref.WeakKeyDictionary()
+_conversions: weakref.WeakKeyDictionary[Any, dict[Hashable, "_Conversion"]]
+_conversions = weakref.WeakKeyDictionary()
+# A larger limit serves more functions and trees in turn, and keeps more compiled programs.
+_cuts: Cache[list[Cut]] = Cache(16)
 
 
-@functools.lru_cache(maxsize=8)
-def _jitted(convert: Callable[[Any], Any]) -> Any:
-    """The cache keeps alive functions, such as bound methods, that nothing else does."""
-    return convert if isinstance(convert, jax.stages.Wrapped) else jax.jit(convert)
+class Converted(NamedTuple):
+    """The result of a conversion, most of which is yet to be made."""
 
-
-class _Conversion:
-    """For one function, input tree and budget. It holds no array, and not the function's jaxpr."""
-
-    def __init__(self, traced: Any, tree: Tree, inputs: list[Any], budget: float) -> None:
-        given = tree.in_own_order(tree.side.leaves)
-        flow = Dataflow(traced.jaxpr.jaxpr, given)
-        origins = flow.origins()
-        # An output that is an input travels as it is, unless it cannot be borrowed.
-        passed = {o: at for o, at in enumerate(origins) if at < 0 and given[at].borrowable}
-        computed = sorted(set(range(len(origins))) - set(passed), key=origins.__getitem__)
-        cutter = Cutter(traced, flow, tree.side, inputs, budget)
-        cuts = list(cutter.cut(computed))
-        # One spec for each value, so that outputs which are one array count as tied.
-        specs = {origins[o]: spec for cut in cuts for o, spec in cut.specs.items()}
-        outputs = [inputs[at] if o in passed else specs[at] for o, at in enumerate(origins)]
-        self.tree = _trees.describe(traced.out_tree.unflatten(outputs), _trees.CONVERTED)
-        if cuts and not cutter.committed:
-            self.tree = dataclasses.replace(self.tree, uncommitted=True)
-
-        by_path = self.tree.order or range(len(outputs))
-        leaf_of = {output: leaf for leaf, output in enumerate(by_path)}
-        self._leaves = [passed.get(o, outputs[o]) for o in by_path]
-        self._ready = tuple(sorted(leaf_of[o] for o in passed))
-        self._cuts = [(tuple(leaf_of[o] for o in cut.specs), cut) for cut in cuts]
-        self.order = self._ready + tuple(i for members, _ in self._cuts for i in members)
-
-    def apply(self, inputs: list[Any], budget: float) -> tuple[list[Any], Stream]:
-        batches = [
-            Batch(members, cut.size, functools.partial(cut.make, inputs))
-            for members, cut in self._cuts
-            if self.tree.side.leaves[members[0]].devices
-        ]
-        stream = Stream(self._ready, batches, budget, len(self.tree.side.processes) > 1)
-        return [inputs[x] if isinstance(x, int) else x for x in self._leaves], stream
-
-
-def _stand_in(leaf: Any) -> Any:
-    """What to trace for a host leaf, whose value may be one that `jax.jit` does not take."""
-    if not _host.is_number(leaf):
-        return np.False_
-    return type(leaf)() if type(leaf) in _trees.PYTHON_TYPES else leaf
+    tree: Tree
+    leaves: list[Any]  # A `ShapeDtypeStruct` for each that the stream is to make.
+    stream: Stream
+    order: tuple[int, ...]  # In which the leaves travel.
 
 
 def converted(
     convert: Callable[[Any], Any], budget: Any, tree: Tree, leaves: list[Any]
-) -> tuple[Tree, list[Any], Stream, tuple[int, ...]]:
-    """The outputs, as specs where they are yet to be made; how to make them; and their order."""
+) -> Converted:
+    """Traces and compiles `convert` for these sources, unless that has been done. Nothing runs."""
     if not callable(convert):
         raise TypeError(f"convert must be a function of the source tree, not {convert!r}")
     budget = parse_budget(budget)
-    stand_ins = leaves.copy()
-    for i in tree.side.host:
-        stand_ins[i] = _stand_in(leaves[i])
+    static = {i for i in tree.side.host if _static_leaves.is_static(leaves[i])}
+    traced_leaves = [i for i in tree.in_own_order(range(len(leaves))) if i not in static]
+    inputs = [leaves[i] for i in traced_leaves]
     with jax.disable_jit(False):
-        traced = _jitted(convert).trace(tree.unflatten(stand_ins))
-        inputs, key = tree.in_own_order(leaves), (tree, budget)
-        known = _known.setdefault(traced.jaxpr, {})
+        traced = _trace(convert, tree, leaves, static)
+        known, key = _conversions.setdefault(traced.jaxpr, {}), (tree, traced.out_tree, budget)
         if key not in known:
-            known[key] = _Conversion(traced, tree, inputs, budget)
-    return known[key].tree, *known[key].apply(inputs, budget), known[key].order
+            described = [tree.side.leaves[i] for i in traced_leaves]
+            known[key] = _Conversion(traced, inputs, described, budget)
+    return known[key].apply(inputs)
+
+
+@functools.lru_cache(maxsize=8)
+def _jitted(convert: Callable[[Any], Any], takes_static_leaves: bool) -> Any:
+    """The cache keeps alive functions, such as bound methods, that nothing else does."""
+    if isinstance(convert, jax.stages.Wrapped):
+        if not takes_static_leaves:
+            return convert
+        convert = convert.__wrapped__  # type: ignore[attr-defined]
+
+    def jax_xhost_convert(tree: Any) -> Any:
+        return jax.tree.map(_static_leaves.hide, convert(_static_leaves.reveal(tree)))
+
+    return jax.jit(jax_xhost_convert)
+
+
+def _trace(convert: Callable[[Any], Any], tree: Tree, leaves: list[Any], static: set[int]) -> Any:
+    arguments = leaves.copy()
+    for i in tree.side.host:
+        # An integer that is only passed on may be too large for JAX, so 0 is traced in its place.
+        arguments[i] = 0 if type(leaves[i]) is int else _static_leaves.hide(leaves[i])
+    try:
+        return _jitted(convert, bool(static)).trace(tree.unflatten(arguments))
+    except TypeError as error:
+        if static:
+            first = min(static)
+            error.add_note(
+                f"Note that {tree.side.name(first)} is of type {type(leaves[first]).__name__}. "
+                f"Such a leaf reaches convert as itself, not as an array."
+            )
+        raise
+
+
+class _PassedOn(NamedTuple):
+    """An output that is one of the inputs, and so travels as it is."""
+
+    input: int
+
+
+class _Conversion:
+    """One trace of a function, for one input tree and budget. It holds no array.
+
+    JAX numbers the traced inputs and outputs in their pytree's own order. The leaves of a `Tree`
+    are in the order of their paths, and include the static ones.
+    """
+
+    def __init__(
+        self, traced: Any, inputs: list[Any], described: list[Leaf], budget: float
+    ) -> None:
+        flow = Dataflow(traced.jaxpr.jaxpr, described)
+        origins = flow.origins()
+        # An input that cannot be borrowed is copied by a program, like any computed output.
+        passed = {
+            output: _PassedOn(origin)
+            for output, origin in enumerate(origins)
+            if origin < 0 and described[origin].borrowable
+        }
+        computed = sorted(set(range(len(origins))) - set(passed), key=origins.__getitem__)
+        cutter = Cutter(traced, flow, described, inputs, budget)
+        cuts = _cut_once(cutter, traced, flow, computed, inputs, budget)
+
+        # One spec for each value, so that outputs which are one array count as tied.
+        specs = {origins[output]: spec for cut in cuts for output, spec in cut.specs.items()}
+        outputs = [inputs[at] if o in passed else specs[at] for o, at in enumerate(origins)]
+        result = _static_leaves.reveal(traced.out_tree.unflatten(outputs))
+        self._tree = _trees.describe(result, _trees.CONVERTED)
+        if cuts and not cutter.committed:
+            self._tree = dataclasses.replace(self._tree, uncommitted=True)
+
+        own_leaves = jax.tree.leaves(result)
+        places = self._tree.order or range(len(own_leaves))
+        self._leaves = [own_leaves[place] for place in places]
+        leaf_of = [
+            i
+            for i in self._tree.in_own_order(range(len(places)))
+            if not _static_leaves.is_static(self._leaves[i])
+        ]
+        for output, source in passed.items():
+            self._leaves[leaf_of[output]] = source
+        self._cuts = [(tuple(leaf_of[output] for output in cut.specs), cut) for cut in cuts]
+        made = tuple(i for members, _ in self._cuts for i in members)
+        self._ready = tuple(sorted(set(range(len(places))) - set(made)))
+        self._order = self._ready + made
+        self._budget = budget
+
+    def apply(self, inputs: list[Any]) -> Converted:
+        side = self._tree.side
+        leaves = [inputs[x.input] if isinstance(x, _PassedOn) else x for x in self._leaves]
+        batches = [
+            Batch(members, cut.size, functools.partial(cut.make, inputs))
+            for members, cut in self._cuts
+            if side.leaves[members[0]].devices
+        ]
+        stream = Stream(self._ready, batches, self._budget, len(side.processes) > 1)
+        return Converted(self._tree, leaves, stream, self._order)
+
+
+def _cut_once(
+    cutter: Cutter,
+    traced: Any,
+    flow: Dataflow,
+    outputs: list[int],
+    inputs: list[Any],
+    budget: float,
+) -> list[Cut]:
+    """Reuses the programs of an earlier trace that does the same work.
+
+    So text that changes with every call, such as a run's name, costs a trace but no compilation.
+    """
+    if traced.jaxpr.effects or traced.jaxpr.consts:  # A task's form says nothing of these.
+        return list(cutter.cut(outputs))
+    work = flow.task(outputs)
+    key = (
+        work.form,
+        tuple(work.outputs),
+        tuple(work.inputs),
+        tuple(flow.inputs),
+        tuple(map(signature, inputs)),
+        budget,
+        _compat.trace_context(),
+    )
+    cuts = _cuts.get(key)
+    return _cuts.put(key, list(cutter.cut(outputs))) if cuts is None else cuts

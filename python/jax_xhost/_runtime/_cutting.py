@@ -12,9 +12,9 @@ import jax
 
 from jax_xhost._base import _compat
 from jax_xhost._plan._dataflow import Dataflow, Input, Task
-from jax_xhost._tree import _host, _placement, _trees
+from jax_xhost._tree import _placement, _trees
 from jax_xhost._tree._flatten import signature
-from jax_xhost._tree._leaf import Side
+from jax_xhost._tree._leaf import Leaf
 
 # More overlap converting with sending more finely, and may each cost a compilation.
 _BATCHES_IN_BUDGET = 4
@@ -58,7 +58,7 @@ def _bytes(shape: tuple[int, ...], dtype: Any) -> int:
 
 class Cutter:
     def __init__(
-        self, traced: Any, flow: Dataflow, side: Side, inputs: list[Any], budget: float
+        self, traced: Any, flow: Dataflow, leaves: list[Leaf], inputs: list[Any], budget: float
     ) -> None:
         self._traced, self._flow, self._inputs, self._budget = traced, flow, inputs, budget
         self._types = jax.tree.leaves(traced.out_info)
@@ -66,8 +66,8 @@ class Cutter:
         self.committed = [i for i in arrays if getattr(inputs[i], "committed", True)]
         self._anchors = self.committed or arrays
         # Shardings are known only once a program is compiled, so they are guessed from the inputs'.
-        whole = sum(math.prod(leaf.shape) for leaf in side.leaves)
-        spread = whole / (sum(math.prod(leaf.shard_shape) for leaf in side.leaves) or 1) or 1
+        whole = sum(math.prod(leaf.shape) for leaf in leaves)
+        spread = whole / (sum(math.prod(leaf.shard_shape) for leaf in leaves) or 1) or 1
         self._limit = budget * spread / _BATCHES_IN_BUDGET
         self._repeated: set[Any] = set()
         self._shared: dict[Any, tuple[Task, Program]] = {}
@@ -134,12 +134,6 @@ class Cutter:
     def _compile(self, outputs: list[int]) -> Program:
         evaluate, numbers = _compat.pruned(self._traced, self._flow.slicings, outputs)
         used = [self._flow.inputs[number] for number in numbers]
-        for leaf in (self._inputs[each.leaf] for each in used):
-            if _trees.simple_kind(leaf) and not _host.is_number(leaf):
-                raise TypeError(
-                    f"convert computes with a leaf of type {type(leaf).__name__} that holds no "
-                    f"numbers; it can only pass such a leaf on, or drop it"
-                )
         # An input that it does not use still says on which devices a program runs.
         if set(self._anchors).isdisjoint(each.leaf for each in used):
             numbers = numbers + self._anchors[:1]
