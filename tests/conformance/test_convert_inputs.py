@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import assert_equal, compilations, over
+from harness import assert_equal, compilations, over, slow_copy
+from harness.member import SECRET
 
 pytestmark = over("shm")
 ROWS = np.arange(4, dtype=np.float32)[:, None] * np.ones((4, 8), np.float32)
@@ -75,3 +76,31 @@ def test_text_that_the_function_makes_travels_and_costs_no_compilation(pair):
                 assert result["name"] == name.upper()
                 assert_equal(result["w"], -ONES)
         assert not compiled
+
+
+def aligned(values):
+    """A copy whose memory JAX would share on CPU, and read only when a program runs."""
+    raw = np.empty(values.nbytes + 64, np.uint8)
+    copy = raw[-raw.ctypes.data % 64 :][: values.nbytes].view(values.dtype)
+    copy[:] = values
+    return copy
+
+
+def add_bias(tree):
+    return {"w": tree["w"] + tree["bias"]}
+
+
+def test_numpy_inputs_may_change_as_soon_as_publish_returns():
+    ones = np.ones(1 << 16, np.float32)
+    with (
+        jax_xhost.Publisher("127.0.0.1:0", secret=SECRET) as publisher,
+        jax_xhost.Subscriber(publisher.address, secret=SECRET) as subscriber,
+    ):
+        for version in range(3):  # The first compiles, which gives the sources time to be ready.
+            bias = aligned(ones)
+            tree = {"w": slow_copy(jnp.asarray(ones), 500), "bias": bias}
+            publisher.publish(tree, version=version, convert=add_bias)
+            bias[:] = -1
+            fetch = subscriber.fetch({"w": jnp.zeros_like(ones)}, at_least=version)
+            assert_equal(fetch.result(), [2 * ones])
+    jax_xhost.shutdown()

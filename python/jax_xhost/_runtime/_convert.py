@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jax_xhost._base import _compat
 from jax_xhost._base._cache import Cache
@@ -140,10 +141,18 @@ class _Conversion:
         self._ready = tuple(sorted(set(range(len(places))) - set(made)))
         self._order = self._ready + made
         self._budget = budget
+        programs = (program for cut in cuts for program in cut.programs)
+        self._read = {flow.inputs[number].leaf for each in programs for number in each.inputs}
 
     def apply(self, inputs: list[Any]) -> Converted:
         side = self._tree.side
         leaves = [inputs[x.input] if isinstance(x, _PassedOn) else x for x in self._leaves]
+        # A program reads its inputs only when it runs, and JAX may share a NumPy array's memory
+        # until then. The caller is free to change the array as soon as the call returns.
+        inputs = [
+            np.array(x) if number in self._read and isinstance(x, np.ndarray) else x
+            for number, x in enumerate(inputs)
+        ]
         batches = [
             Batch(members, cut.size, functools.partial(cut.make, inputs))
             for members, cut in self._cuts
