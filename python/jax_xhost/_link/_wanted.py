@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_xhost._memory import _backends
+from jax_xhost._memory import _aliasing, _backends
 from jax_xhost._memory._backend import Destinations
 from jax_xhost._runtime._recycle import slot_of
 from jax_xhost._runtime._session import reap_all
@@ -50,9 +50,20 @@ class Wanted:
         _rows.parse_axes(axis, tree)
         index = index if index is None or isinstance(index, Mapping) else {"": index}
         self.parts = [self._encode(members, index, axis) for members in self._members]
+        for i, first in held.ties if index is not None else ():
+            if self._entries(i, index, axis) != self._entries(first, index, axis):
+                raise _aliasing.tied_indices_differ(tree.side, first, i)
         _backends.check_not_lent(held)
         self._given = leaves
         self._leaves = list(Destinations(held).leaves())
+
+    def _entries(self, i: int, index: Mapping[str, Any], axis: Any) -> Any:
+        """Equal for leaves that ask for the same entries of what is published."""
+        [key] = _rows.keys_for(index, self._tree, "index", [i])
+        if index[key] is None:
+            return None
+        along = _rows.axis_of(_rows.parse_axes(axis, self._tree), i)
+        return self._tree.side.leaves[i].axis(along), _encode_index(index[key])
 
     def _cut(self) -> list[list[int]]:
         """Alike in all of the job's processes. Tied leaves stay together."""

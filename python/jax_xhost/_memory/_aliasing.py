@@ -1,9 +1,12 @@
 """Finds leaves that share memory. This must come before any fence, which would delete them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jax_xhost._base import _compat
+from jax_xhost._tree._description import Description
+from jax_xhost._tree._leaf import Side
+from jax_xhost._tree._rows import axis_of
 from jax_xhost._tree._trees import SPEC, Tree
 
 Ties: TypeAlias = Sequence[tuple[int, int]]  # (leaf, the first leaf that is the same)
@@ -55,6 +58,37 @@ def destination_ties(
                 f"object and the same destination object for both."
             )
     return ties
+
+
+def _entries(described: Description, i: int) -> Hashable:
+    """Equal for leaves of one shape of which a call reads, or writes, the same entries."""
+    rows = described.rows.of(i)
+    if rows is None:
+        return None
+    return described.side.leaves[i].axis(axis_of(described.axes, i)), rows.tobytes()
+
+
+def with_equal_indices(ties: Ties, sources: Description) -> Ties:
+    """The ties among sources that send the same entries. The others are sent one by one."""
+    if not sources.rows.owners:
+        return ties
+    firsts = {(first, _entries(sources, first)): first for _, first in ties}
+    pairs = [(i, firsts.setdefault((first, _entries(sources, i)), i)) for i, first in ties]
+    return [(i, first) for i, first in pairs if i != first]
+
+
+def check_tied_indices(ties: Ties, described: Description) -> None:
+    """Tied destinations are written once, so either side must index them alike."""
+    for i, first in ties if described.rows.owners else ():
+        if _entries(described, i) != _entries(described, first):
+            raise tied_indices_differ(described.side, first, i)
+
+
+def tied_indices_differ(side: Side, first: int, second: int) -> ValueError:
+    return ValueError(
+        f"{side.name(first)} and {side.name(second)} are tied, so they are written once, but their "
+        f"indices differ; give both the same index and axis, or give each its own destination"
+    )
 
 
 def check_apart(dst: Tree, dsts: list[Any], src: Tree, sources: list[Any]) -> None:

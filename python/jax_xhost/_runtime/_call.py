@@ -51,6 +51,7 @@ class Call:
     # Reads what they tell us, and returns what plans with it. Either step may raise.
     hear: Callable[[bytes], Callable[[bool], Planned]] | None = None
     size: int = 0  # An estimate of its bytes, until it is planned.
+    theirs: Description | None = None  # Inside a job, our destinations.
     heard: tuple[Planned, bytes] | None = None  # What they told us last, which a repeat guesses.
 
 

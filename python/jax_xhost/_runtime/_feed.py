@@ -31,7 +31,8 @@ class Feed:
         assert call.src is not None
         self._call, self._tree, self._stream = call, call.src, stream
         self._session, self._event, self._id = turn._session, turn._event, turn._id
-        self.ties = () if stream.unattended else _aliasing.source_ties(call.src, leaves)
+        ties = () if stream.unattended else _aliasing.source_ties(call.src, leaves)
+        self.ties = _aliasing.with_equal_indices(ties, call.ours)
         self.planned: Planned | None = None
         self.stage: Stage | None = None
         self._lock = threading.RLock()

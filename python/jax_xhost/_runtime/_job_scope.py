@@ -105,6 +105,7 @@ class _Job:
         planned = plan_halves(ours, theirs, here, gathers, entries)
         backend, channels = _backends.choose(ours.nccl, src.side, dst.side), planned.plan.channels
         call = Call(src, dst, channels, backend, (src.mark, dst.mark), gathers, ours, planned)
+        call.theirs = theirs
         if ours.manifest and channels:  # One process has the values, and the others wait for them.
             is_root = here.rank == min(src.side.processes)
             call.planned, call.size = None, src.side.local_bytes + dst.side.local_bytes

@@ -15,7 +15,7 @@ import jax
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat, _settings
 from jax_xhost._base._errors import TransferError, printable
-from jax_xhost._memory import _backends
+from jax_xhost._memory import _aliasing, _backends
 from jax_xhost._memory._arrivals import Arrivals
 from jax_xhost._memory._backend import Destinations, Sources
 from jax_xhost._memory._shards import DeviceSources
@@ -61,6 +61,10 @@ def start(
             src, dst, shared = _backends.find_memory(
                 None if unready else call.src, src_leaves, call.dst, dst_leaves
             )
+            if src and src.ties:
+                src = src._replace(ties=_aliasing.with_equal_indices(src.ties, call.ours))
+            for described in filter(None, (call.ours, call.theirs)):
+                _aliasing.check_tied_indices(dst.ties if dst else (), described)
             if key and not (shared or stream or session.listener):
                 session.repeats.learn(key, call, src_leaves, dst_leaves)
             # Sources come first: if their computation has failed, nothing is to be consumed.
