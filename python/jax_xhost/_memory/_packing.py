@@ -4,8 +4,10 @@ They do what NCCL and the core cannot: gather at the call, add, reorder a layout
 parts of bytes. Page counts are padded to a power of two, so few programs are ever compiled.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_xhost._base import _compat
 from jax_xhost._memory import _fence
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints
@@ -32,13 +35,13 @@ class Box(NamedTuple):
     axis: int = 0
     pages: Ints | None = None
 
-    def arguments(self) -> tuple[Any, Any, Any]:
-        start = np.array(self.start, np.int64 if max(self.start, default=0) >> 31 else np.int32)
+    def arguments(self, index_type: type = np.int32) -> tuple[Any, Any, Any]:
+        start: Any = np.array(self.start, index_type)
         if self.pages is None:
             return start, None, None
-        pages = np.zeros(padded(len(self.pages)), np.int32)
+        pages: Any = np.zeros(padded(len(self.pages)), index_type)
         pages[: len(self.pages)] = self.pages
-        return start, pages, np.int32(len(self.pages))
+        return start, pages, index_type(len(self.pages))
 
     def size(self) -> int:
         return math.prod(self.extents) * (1 if self.pages is None else len(self.pages))
@@ -49,6 +52,17 @@ class Box(NamedTuple):
 
 def padded(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
+
+
+@contextlib.contextmanager
+def _indexing(shard: Any, box: Box) -> Iterator[tuple[Any, Any, Any]]:
+    """Yields the box's arguments, under the settings that a program on this shard needs.
+
+    With 64-bit types off, JAX would silently narrow a position past 2**31, or the shard's values.
+    """
+    huge = max(shard.size, box.packed_size()) >= 2**31
+    with _compat.plain_context(wide=huge or shard.dtype.itemsize >= 8):
+        yield box.arguments(np.int64 if huge else np.int32)
 
 
 def _to_work(x: jax.Array, add: bool) -> jax.Array:
@@ -140,13 +154,15 @@ def _unpacker(where: Any, add: bool) -> Any:
 
 
 def pack(shard: Any, box: Box) -> Any:
-    return _pack(shard, box.extents, box.axis, *box.arguments())
+    with _indexing(shard, box) as arguments:
+        return _pack(shard, box.extents, box.axis, *arguments)
 
 
 def unpack(shard: Any, leaf: Leaf, packed: Any, box: Box, add: bool) -> Any:
     """Consumes the shard; the result has its memory."""
     program = _unpacker(_fence.placement(shard.sharding, leaf), add)
-    return program(shard, packed, box.extents, box.axis, add, *box.arguments())
+    with _indexing(shard, box) as arguments:
+        return program(shard, packed, box.extents, box.axis, add, *arguments)
 
 
 @functools.partial(jax.jit, static_argnums=2, compiler_options=_MOVES_ONLY)
@@ -157,4 +173,5 @@ def _take(shard: Any, pages: Any, axis: int) -> Any:
 
 def take(shard: Any, pages: Ints, axis: int) -> Any:
     """A copy of these pages of the shard, followed by padding."""
-    return _take(shard, Box((), (), axis, pages).arguments()[1], axis)
+    with _indexing(shard, Box((), (), axis, pages)) as (_, padded_pages, _):
+        return _take(shard, padded_pages, axis)

@@ -68,8 +68,7 @@ class DeviceSources(Sources):
         shard, relocate = self.shard(i, place)
         if relocate is not None and box.pages is not None:
             box = box._replace(pages=relocate(box.pages))
-        with _compat.plain_context(self._tree.side.leaves[i].bits >= 64):
-            return _packing.pack(shard, box)
+        return _packing.pack(shard, box)
 
     def detach(self, description: Description) -> None:
         if self._detached:
