@@ -146,7 +146,7 @@ std::string ExplainMismatch(const std::string& tag, const View& sender, const Vi
   }
   if (s.shape == r.shape) {
     return both("distinct sources", "the same destination for them",
-                "Only leaves that share their source may share a destination.");
+                "Only leaves that share their source and its index may share a destination.");
   }
   return both(Cat(s.size, " bytes"), Cat(r.size, " bytes, cut differently"),
               "Pass specs of the same sizes in the same order on both.");
