@@ -196,6 +196,8 @@ NcclResult ncclCommAbort(NcclComm handle) {
   const Shared communicator = Find(__func__, handle);
   if (!communicator) return kNcclInvalidArgument;
   if (group.depth > 0) Violation("ncclCommAbort: inside a group");
+  // NCCL restores the thread's device afterwards, which is device 0 on a thread that chose none.
+  if (!CurrentDevice()) Violation("ncclCommAbort: no context is current, so one is made on GPU 0");
   Count("live.aborts");
   Communicators().Remove(handle);
   communicator->Abort(lock);

@@ -222,11 +222,17 @@ def rule_one_thread_at_a_time_and_groups_are_closed():
     assert "open_groups" not in sim.leaks()
 
 
+def rule_abort_on_a_thread_without_a_context_makes_one_on_the_first_gpu():
+    sender, _ = raw.connected_pair()
+    in_thread(sender.abort).join()
+    reported("made on GPU 0")
+
+
 def rule_abort_waits_for_the_other_kernels_of_its_device():
     (idle, _), (_, spinning) = raw.connected_pair(), raw.connected_pair()
     spinning.receive(allocate(b"."), 1)
     spinning.settle()
-    aborting = in_thread(idle.abort)
+    aborting = in_thread(lambda: raw.push() or idle.abort())
     assert stays(aborting.is_alive)
     spinning.abort()
     aborting.join()

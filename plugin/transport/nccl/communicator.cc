@@ -1,5 +1,8 @@
 #include "transport/nccl/communicator.h"
 
+#include <future>
+
+#include "base/text.h"
 #include "base/thread.h"
 
 namespace xhost::cuda {
@@ -10,7 +13,10 @@ constexpr Duration kSettlingTime = 200ms;
 
 }  // namespace
 
-Communicator::~Communicator() { aborter_.joinable() ? aborter_.join() : Free(); }
+Communicator::~Communicator() {
+  Abort({JaxXhost_Cancelled, "the communicator is no longer needed"});
+  if (aborter_.joinable()) aborter_.join();
+}
 
 Failure Communicator::Aborted() {
   std::lock_guard lock(aborting_);
@@ -19,6 +25,7 @@ Failure Communicator::Aborted() {
 
 Failure Communicator::Join(const NcclId& id, int max_ctas) {
   std::lock_guard lock(calling_);
+  XHOST_TRY(StartAborter());
   XHOST_TRY(Aborted());
   NcclConfig config{.max_ctas = max_ctas};
   Failure failure = XHOST_NCCL(ncclCommInitRankConfig, &comm_, 2, id, sends_ ? 0 : 1, &config);
@@ -53,13 +60,37 @@ Result<NcclResult> Communicator::Status() {
 
 void Communicator::Abort(const Error& why, std::unique_ptr<Memory> spare) {
   std::lock_guard lock(aborting_);
-  if (!why_) why_ = why;
-  if (aborter_.joinable()) return;
-  if (spare) spare_ = std::move(spare);
+  if (why_) return;
+  why_ = why;
+  spare_ = std::move(spare);
+  abort_requested_.notify_one();
+}
+
+// NCCL must be aborted on a thread that has our context: on any other it selects device 0, and so
+// makes a context there, of some 500 MiB. Making ours current is a CUDA call, which may block by
+// the time that an abort is needed, so the thread does that now.
+Failure Communicator::StartAborter() {
+  std::promise<Failure> promise;
+  std::future<Failure> has_context = promise.get_future();
   try {
-    aborter_ = StartThread("xhost-abort", [this] { Free(); });
-  } catch (const std::system_error&) {  // Out of threads. An aborting lane calls again.
+    aborter_ = StartThread("xhost-abort", [this, promise = std::move(promise)]() mutable {
+      {
+        Context::Scope scope(*context_);
+        promise.set_value(scope.failure);
+        AwaitAbort();
+        Free();
+      }
+      freed_ = true;
+    });
+  } catch (const std::system_error& error) {
+    return Error{JaxXhost_System, Cat("cannot start a thread for NCCL: ", error.what())};
   }
+  return has_context.get();
+}
+
+void Communicator::AwaitAbort() {
+  std::unique_lock lock(aborting_);
+  abort_requested_.wait(lock, [this] { return why_.has_value(); });
 }
 
 void Communicator::Free() {
@@ -78,13 +109,12 @@ void Communicator::Free() {
       if (!settled_) std::this_thread::sleep_for(100us);
     }
     // It ends our kernels at once, but returns only when it has freed its memory, which waits for
-    // every kernel on the device. It chooses the device itself, so no CUDA call comes before it.
+    // every kernel on the device.
     Nccl().ncclCommAbort(comm);
     --alive_;
   }
   settled_ = true;
   spare_.reset();
-  freed_ = true;
 }
 
 }  // namespace xhost::cuda

@@ -1,10 +1,12 @@
 // One end of a non-blocking NCCL communicator that carries bytes in one direction.
 //
 // Any CUDA call can block behind a spinning kernel, for example while another thread loads a kernel
-// or frees memory, and only an abort ends that. So any thread may abort, and none waits to do so.
+// or frees memory, and only an abort ends that. So any thread may abort, and none waits to do so:
+// a thread of the communicator's own stands ready, from Join on, to make the call.
 #pragma once
 
 #include <atomic>
+#include <condition_variable>
 #include <span>
 #include <thread>
 
@@ -20,7 +22,8 @@ struct Operation {
 class Communicator {
  public:
   // `alive` counts it for as long as it holds NCCL's memory.
-  Communicator(bool sends, std::atomic<int>& alive) : sends_(sends), alive_(alive) {}
+  Communicator(std::shared_ptr<Context> context, bool sends, std::atomic<int>& alive)
+      : context_(std::move(context)), sends_(sends), alive_(alive) {}
   ~Communicator();
 
   // For the launching thread. Each fails with the reason for an abort, once there is one.
@@ -39,8 +42,11 @@ class Communicator {
 
  private:
   Failure Aborted();
+  Failure StartAborter();
+  void AwaitAbort();
   void Free();
 
+  const std::shared_ptr<Context> context_;
   const bool sends_;
   std::atomic<int>& alive_;
 
@@ -51,6 +57,7 @@ class Communicator {
   std::atomic<bool> freed_{false};
 
   std::mutex aborting_;  // Never held across a call of CUDA or NCCL.
+  std::condition_variable abort_requested_;
   Failure why_;
   std::unique_ptr<Memory> spare_;
   std::thread aborter_;

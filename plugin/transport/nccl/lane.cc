@@ -110,7 +110,8 @@ Failure Lane::Open() {
   if (state_ == kReady) return {};
   {
     std::lock_guard lock(comm_mutex_);
-    comm_ = std::make_unique<Communicator>(direction_ == Direction::kSend, communicators_);
+    comm_ =
+        std::make_unique<Communicator>(context_, direction_ == Direction::kSend, communicators_);
   }
   return comm_->Join(join_->id, static_cast<int>(join_->value));
 }
