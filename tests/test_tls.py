@@ -2,6 +2,9 @@
 
 import contextlib
 import ssl
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
@@ -67,3 +70,29 @@ def test_keys_are_changed_long_before_they_wear_out():
     records = [dialer.encrypt(b"x") for _ in range(70_000)]
     assert sum(len(record) > len(records[0]) for record in records) == 1  # With its KeyUpdate.
     assert listener.decrypt(b"".join(records)) == b"x" * len(records)
+
+
+def test_openssl_is_left_alone_once_its_exit_handler_has_freed_it():
+    """Stands for a thread that is still encrypting while the process exits."""
+    script = """
+        import ctypes
+
+        @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+        def after_openssl_has_cleaned_up(_):
+            for use in lambda: dialer.decrypt(b""), lambda: Tls(bytes(32), False):
+                try:
+                    use()
+                except Exception as error:
+                    print(error, flush=True)
+
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(after_openssl_has_cleaned_up, None, None)
+        ctypes.CDLL("libssl.so.3").OPENSSL_init_ssl(ctypes.c_uint64(0), None)  # As hashlib does.
+        from jax_xhost._native import Tls
+
+        dialer = Tls(bytes(32), True)
+        libc.exit(0)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "the process is exiting\n" * 2), done.stderr

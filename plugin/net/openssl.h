@@ -70,6 +70,7 @@ using FindKey = int (*)(ssl_st*, const unsigned char*, size_t, ssl_session_st**)
   X(SSL_set_connect_state, void, ssl_st*)                                            \
   X(SSL_set_accept_state, void, ssl_st*)                                             \
   X(SSL_is_init_finished, int, const ssl_st*)                                        \
+  X(SSL_session_reused, int, const ssl_st*)                                          \
   X(SSL_key_update, int, ssl_st*, int)                                               \
   X(SSL_read, int, ssl_st*, void*, int)                                              \
   X(SSL_write, int, ssl_st*, const void*, int)

@@ -1,9 +1,13 @@
 #include "net/tls.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <climits>
+#include <cstdlib>
+#include <thread>
 
 #include "base/text.h"
 #include "net/openssl.h"
@@ -19,6 +23,37 @@ constexpr size_t kRecordBytes = 16 << 10;
 constexpr size_t kRecordsPerKey = 1 << 16;
 // Fetched from the source at once. More saves system calls; less stays in the cache.
 constexpr size_t kCiphertextAhead = 128 << 10;
+
+// Permission to call OpenSSL, for a scope.
+//
+// OpenSSL frees its tables in an exit handler, unless its first user in the process opts out, and
+// Python's hashlib does not. Python closes its sessions before that, but a C program may exit with
+// one open. So our own handler, which runs first, waits for calls under way and refuses later ones.
+class Permit {
+ public:
+  Permit() { ++holders_; }
+  Permit(const Permit&) = delete;
+  ~Permit() { --holders_; }
+
+  Failure Check() const {
+    if (!exiting_) return {};
+    return Error{JaxXhost_Cancelled, "the process is exiting"};
+  }
+
+  // Call it after OpenSSL has been initialised, since exit handlers run last to first.
+  static void RevokeAtExit() {
+    static const pid_t owner = getpid();
+    std::atexit([] {
+      exiting_ = true;
+      // A forked child has the count, but not the threads that would bring it down.
+      while (holders_ > 0 && getpid() == owner) std::this_thread::yield();
+    });
+  }
+
+ private:
+  static inline std::atomic<int> holders_{0};
+  static inline std::atomic<bool> exiting_{false};
+};
 
 }  // namespace
 
@@ -47,8 +82,8 @@ struct Tls::Library : openssl::Table {
   }
 
   bool SetUp() {
-    // Our threads may still be encrypting while exit handlers run.
     if (!OPENSSL_init_ssl(openssl::kNoAtExit, nullptr)) return false;
+    Permit::RevokeAtExit();
     context = SSL_CTX_new(TLS_method());
     pipe = BIO_meth_new(openssl::kSourceSink, "jax_xhost");
     if (!context || !pipe) return false;
@@ -104,6 +139,8 @@ Failure Tls::Load() { return Library::Loaded() ? Failure() : Library::Loaded().e
 
 Result<std::unique_ptr<Tls>> Tls::Start(std::string key, bool dialer, Source source) {
   XHOST_TRY(Load());
+  Permit permit;
+  XHOST_TRY(permit.Check());
   Library& api = Library::Get();
   std::unique_ptr<Tls> tls(new Tls(std::move(key), std::move(source)));
   tls->ssl_ = api.SSL_new(api.context);
@@ -117,7 +154,10 @@ Result<std::unique_ptr<Tls>> Tls::Start(std::string key, bool dialer, Source sou
   return tls;
 }
 
-Tls::~Tls() { Library::Get().SSL_free(ssl_); }
+Tls::~Tls() {
+  Permit permit;
+  if (!permit.Check()) Library::Get().SSL_free(ssl_);
+}
 
 // Leaves this thread's error queue empty, as Python's ssl module shares it.
 Error Tls::Fail() {
@@ -132,15 +172,26 @@ Error Tls::Fail() {
 
 Result<size_t> Tls::Read(std::span<char> into) {
   if (failure_) return *failure_;
+  Permit permit;
+  if ((failure_ = permit.Check())) return *failure_;
   Library& api = Library::Get();
   starved_ = false;
   int count = api.SSL_read(ssl_, into.data(), std::min<size_t>(into.size(), INT_MAX));
   if (count <= 0 && !starved_) return Fail();
-  ready_ = ready_ || api.SSL_is_init_finished(ssl_);
+  if (!ready_ && api.SSL_is_init_finished(ssl_)) {
+    // Only a handshake that resumed our session has used the key.
+    if (!api.SSL_session_reused(ssl_)) {
+      failure_ = Error{JaxXhost_Mismatch, "TLS failed: the peer did not prove that it has the key"};
+      return *failure_;
+    }
+    ready_ = true;
+  }
   return static_cast<size_t>(std::max(count, 0));
 }
 
 Failure Tls::Write(std::span<const char> bytes) {
+  Permit permit;
+  if (!failure_) failure_ = permit.Check();
   Library& api = Library::Get();
   while (!bytes.empty() && !failure_) {
     int size = std::min(bytes.size(), kRecordBytes);
