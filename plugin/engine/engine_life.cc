@@ -65,7 +65,7 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
 
 Failure Engine::OpenRdma() {
   XHOST_ASSIGN(chosen, ChooseInterface(options_.interface, options_.route_to));
-  XHOST_ASSIGN(fabric, rdma::OpenFabric(chosen.address.host(), options_.size - 1));
+  XHOST_ASSIGN(fabric, rdma::OpenFabric(chosen.address.host(), options_.size - 1, options_.rank));
   if (fabric->software && !std::getenv("FI_PROVIDER")) {
     Log(JaxXhost_NoticeWarning,
         "libfabric found no RDMA device, so the rdma transport runs in software, more slowly than "

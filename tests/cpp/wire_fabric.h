@@ -42,11 +42,14 @@ class FakeFabric final : public rdma::Fabric {
   struct Pinned final : rdma::Registration {
     Pinned(FakeFabric& owner, std::span<char> memory) : fabric(owner) {
       data = memory.data();
+      descriptor = this;
       grant.size = memory.size();
       fabric.registered.insert(this);
     }
     ~Pinned() override {
-      Require(!fabric.being_written.contains(this), "memory outlives the reads into it");
+      for (const rdma::Registration* part : fabric.being_written) {
+        Require(part->descriptor != this, "memory outlives the reads into it");
+      }
       fabric.registered.erase(this);
     }
     FakeFabric& fabric;

@@ -91,14 +91,15 @@ TEST_F(WireRdma, AReceiveThatIsThrownAwayReadsNoMoreAndItsSenderSucceeds) {
 TEST_F(WireRdma, ASendPinsOneWindowInPlaceAndNothingOnceItIsTaken) {
   uint64_t send = rig.Post(kSend, "", Shape::kHuge);
   rig.Feed(OfferFrame(9, "", Shape::kHuge));
-  EXPECT_EQ(fabric.registered.size(), rdma::kWindow);
+  constexpr size_t kSpans = rdma::kWindow * kChunkBytes / rdma::kSpanBytes;
+  EXPECT_EQ(fabric.registered.size(), kSpans);
   EXPECT_TRUE(fabric.Covers(rig.memory(send)));
   for (uint64_t at = 0; at < rig.memory(send).size(); at += kChunkBytes) {
     rig.Feed({kTaken, 9, at + kChunkBytes});  // Out of turn.
     rig.Feed({kTaken, 9, at});
     rig.Feed({kTaken, 9, at});
     ASSERT_EQ(Sent(kEnd).size(), 1u);
-    ASSERT_LE(fabric.registered.size(), rdma::kWindow);
+    ASSERT_LE(fabric.registered.size(), kSpans + 1);
   }
   EXPECT_TRUE(fabric.registered.empty());
   rig.Feed({kDone, 9});

@@ -65,6 +65,28 @@ test_large_and_small_leaves = test_values.test_large_and_small_leaves_in_one_cal
 test_resharding_at_size = test_resharding.test_rows_to_columns_and_back_at_size
 
 
+def test_fifty_sessions_transfer_and_shut_down_with_failed_calls_among_them(pair):
+    """A short session ends while libfabric's own first messages on its connections are unread."""
+
+    def transfer_and_sometimes_fail(me, number):
+        values, sender = pattern(8, seed=number), number % 2
+        result = me.transfer(me.array(values, sender), me.zeros_like(values, 1 - sender))
+        if me.rank != sender:
+            assert_equal(result, values)
+        if number % 3 == 0:
+            me.greet()
+        if number % 5 == 1:
+            with pytest.raises(jax_xhost.MismatchError):
+                me.move(pattern(8 + me.rank)).wait()
+        if number % 5 == 3 and me.rank == sender:
+            with pytest.raises(jax_xhost.TransferTimeout):
+                me.move(values, sender, 1 - sender, tag="unmatched", timeout=0.05).wait()
+        me.barrier()
+
+    for number in range(50):
+        pair.run(transfer_and_sometimes_fail, number)  # Each run ends with shutdown().
+
+
 def test_a_low_limit_on_locked_memory_is_named(pair):
     def unprivileged(me):
         """On a thread of its own: the kernel denies an open device to one whose rights changed."""

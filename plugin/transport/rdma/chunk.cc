@@ -28,6 +28,18 @@ void BouncePool::Return(Buffer buffer) {
   if (buffer && spare_.size() < kWindow) spare_.push_back(std::move(buffer));
 }
 
+bool Chunk::SpanCovers(std::span<char> memory) const {
+  return span && span->data <= memory.data() &&
+         memory.data() + memory.size() <= span->data + span->grant.size;
+}
+
+void Chunk::TakePart(std::shared_ptr<Registration> covering, std::span<char> memory) {
+  span = std::move(covering);
+  part.data = memory.data();
+  part.grant = {span->grant.address + (memory.data() - span->data), span->grant.key, memory.size()};
+  part.descriptor = span->descriptor;
+}
+
 std::span<char> InPlace(const Payload& payload, uint64_t at, uint64_t bytes) {
   const Piece& piece = *std::prev(PieceAfter(payload, at));
   if (!SuitsInPlace(piece)) return {};

@@ -16,8 +16,10 @@
 namespace xhost::rdma {
 namespace {
 
-// On `verbs`, two endpoints pin 66 MiB of libfabric's own buffers, and a peer's chunks 32 more.
+// On `verbs`, two endpoints pin 66 MiB of libfabric's own buffers, and a peer's chunks 60 more.
 constexpr size_t kLeastLockedBytes = 128 << 20;
+// The polls in a row that must find no ended read before an endpoint on `verbs` is closed.
+constexpr int kQuietPolls = 16;
 
 struct CloseObject {
   void operator()(auto* object) const { object->fid.ops->close(&object->fid); }
@@ -60,6 +62,7 @@ class RealEndpoint final : public Endpoint {
   ~RealEndpoint() override {
     bool old_tcp = provider_.software() && provider_.library->fi_version() < (1 << 16 | 18);
     if (!unfinished_.empty() && old_tcp) BreakConnections();
+    if (enabled() && provider_.layered() && !provider_.software()) ReadOwnMessages();
   }
 
   Failure Open(fi::Domain* domain, size_t peers) {
@@ -95,9 +98,8 @@ class RealEndpoint final : public Endpoint {
   Result<bool> Read(const std::string& source, const Grant& grant, Registration& into,
                     fi::Context& context) override {
     XHOST_ASSIGN(peer, Resolve(source));
-    void* descriptor = static_cast<RealRegistration&>(into).memory->mem_desc;
-    ssize_t result = endpoint_->rma->read(endpoint_.get(), into.data, grant.size, descriptor, peer,
-                                          grant.address, grant.key, &context);
+    ssize_t result = endpoint_->rma->read(endpoint_.get(), into.data, grant.size, into.descriptor,
+                                          peer, grant.address, grant.key, &context);
     if (result == -EAGAIN) return false;
     XHOST_TRY(CheckFabric(provider_, result, "start a read"));
     unfinished_[&context] = peer;
@@ -119,6 +121,15 @@ class RealEndpoint final : public Endpoint {
   }
 
  private:
+  bool enabled() const { return !address_.empty(); }
+
+  // On `verbs`, libfabric's two ends send each other a credit as soon as they have connected. Up to
+  // 2.6, closing frees a connection and only then handles what has arrived on it, so an unread
+  // credit crashes the process. A poll handles at most 32 arrivals, hence several.
+  void ReadOwnMessages() {
+    for (int quiet = 0; quiet < kQuietPolls;) quiet = Poll().context ? 0 : quiet + 1;
+  }
+
   // Before 1.18, the `tcp` provider frees a half-received read twice when it is closed, and
   // crashes. It does cope with a socket that ends, so those to our sources are ended first.
   void BreakConnections() {
@@ -200,6 +211,7 @@ class RealFabric final : public Fabric {
     }));
     bool by_address = domain.mr_mode & fi::kMrVirtualAddress;
     made->data = memory.data();
+    made->descriptor = made->memory->mem_desc;
     made->grant = {by_address ? reinterpret_cast<uintptr_t>(memory.data()) : 0, made->memory->key,
                    memory.size()};
     return std::unique_ptr<Registration>(std::move(made));
@@ -220,8 +232,8 @@ class RealFabric final : public Fabric {
 
 }  // namespace
 
-Result<std::unique_ptr<Fabric>> OpenFabric(const std::string& host, int peers) {
-  XHOST_ASSIGN(provider, ChooseProvider(host));
+Result<std::unique_ptr<Fabric>> OpenFabric(const std::string& host, int peers, int rank) {
+  XHOST_ASSIGN(provider, ChooseProvider(host, rank));
   auto fabric = std::make_unique<RealFabric>(std::move(provider), peers);
   XHOST_TRY(fabric->Open());
   return std::unique_ptr<Fabric>(std::move(fabric));

@@ -22,6 +22,7 @@ struct Registration {
   virtual ~Registration() = default;
   char* data = nullptr;
   Grant grant;
+  void* descriptor = nullptr;  // What a local read into this memory must show to the provider.
 };
 
 // Destroying one is the only way to stop the reads that it makes or serves: libfabric cannot cancel
@@ -56,8 +57,8 @@ class Fabric {
   bool software = false;
 };
 
-// `host` is the session's own IP address.
-Result<std::unique_ptr<Fabric>> OpenFabric(const std::string& host, int peers);
+// `host` is the session's own IP address. Where that names no device, `rank` chooses one.
+Result<std::unique_ptr<Fabric>> OpenFabric(const std::string& host, int peers, int rank = 0);
 
 // For Probe: opens all that a transfer would, and gives the description or the obstacle.
 Result<std::string> TryFabric(const std::string& host);

@@ -76,10 +76,9 @@ Failure Granter::GrantChunk(Outflow& flow, Range& range) {
     memory = {chunk.bounce.get(), BytesToBounce(payload, chunk.at, most)};
     payload.Gather(chunk.at, memory.data(), memory.size());
   }
-  XHOST_ASSIGN(registration, fabric_.Register(memory, Fabric::Use::kSource));
+  XHOST_TRY(Register(fabric_, Fabric::Use::kSource, chunk, memory, range.end, flow.granted));
   flow.control->Send(FrameKind::kGrant, range.parcel->id, chunk.at,
-                     BodyWriter().Put(registration->grant).Take());
-  chunk.registration = std::move(registration);
+                     BodyWriter().Put(chunk.part.grant).Take());
   range.next += chunk.size = memory.size();
   flow.granted.push_back(std::move(chunk));
   return {};
@@ -91,6 +90,9 @@ std::shared_ptr<Parcel> Granter::OnTaken(int peer, const FrameHeader& header) {
   auto chunk = std::ranges::find(flow.granted, header.id, [](Chunk& c) { return c.parcel->id; });
   if (chunk == flow.granted.end() || chunk->at != header.value) return nullptr;
   if (header.kind == FrameKind::kDropped) CloseEndpoint();
+  // A card serves reads unaided, so the provider may not yet have greeted a new connection. Left
+  // until we close, its greeting could arrive while the peer is closing too, and crash that.
+  if (endpoint_ && flow.granted.size() == 1) endpoint_->Poll();
   std::shared_ptr<Parcel> parcel = chunk->parcel;
   parcel->moved += chunk->size;
   // Only now is it certain that the memory was the source's for as long as the peer read it.

@@ -19,20 +19,34 @@ constexpr uint32_t kOldestFabric = 1 << 16 | 11;
 // Asked for this version, `efa` reads with its device by default.
 constexpr uint32_t kWantedFabric = 1 << 16 | 18;
 
+constexpr char kCacheVariable[] = "FI_MR_CACHE_MAX_COUNT";
+
+// The cache keeps a closed registration's key alive, and on `verbs` lets peers write with it.
+Failure CheckCacheIsOff() {
+  const char* count = std::getenv(kCacheVariable);
+  if (count && count == std::string_view("0")) return {};
+  return Invalid(
+      Cat("libfabric's registration cache would leave arrays open to peers after "
+          "their transfers; start the process with ",
+          kCacheVariable, "=0"));
+}
+
+// `efa` uses the cache only for programs that leave registering to it.
+bool MayCache(const Provider& provider) {
+  bool efa = provider.info->fabric_attr->prov_name == std::string_view("efa");
+  return !provider.software() && !(efa && provider.info->domain_attr->mr_mode & fi::kMrLocal);
+}
+
 Result<fi::Library> OpenLibfabric() {
-  constexpr char kName[] = "libfabric.so.1", kCache[] = "FI_MR_CACHE_MAX_COUNT";
-  // The cache keeps a closed registration's key alive, and on `verbs` lets peers write with it.
-  // libfabric reads the variable once, so for a copy that is loaded already it may be too late.
+  constexpr char kName[] = "libfabric.so.1";
   void* handle = dlopen(kName, RTLD_NOW | RTLD_NOLOAD);
-  const char* cache = std::getenv(kCache);
-  if (cache ? cache != std::string_view("0") : handle != nullptr) {
-    return Invalid(
-        Cat("libfabric's registration cache would leave arrays open to peers after "
-            "their transfers; start the process with ",
-            kCache, "=0"));
-  }
+  // libfabric reads its variables once, so for a copy that is loaded already it may be too late.
   if (!handle) {
-    setenv(kCache, "0", false);
+    setenv(kCacheVariable, "0", false);
+    XHOST_TRY(CheckCacheIsOff());
+    // Before Linux 5.13, `efa` otherwise aborts a process that forks. It also aborts one that asks
+    // for both this and huge pages.
+    if (!std::getenv("FI_EFA_USE_HUGE_PAGE")) setenv("FI_EFA_FORK_SAFE", "1", false);
     // Or else a library that Debian's libfabric links to takes over SIGINT and SIGTERM.
     setenv("IPATH_NO_BACKTRACE", "1", false);
     handle = dlopen(kName, RTLD_NOW);
@@ -95,12 +109,27 @@ std::vector<Provider> Candidates(const fi::Library& library, const char* host) {
   std::shared_ptr<fi::Info> list(first, library.fi_freeinfo);
   std::vector<Provider> found;
   for (fi::Info* info = first; info; info = info->next) {
-    std::string_view name = info->fabric_attr->prov_name;
+    Provider provider{&library, {list, info}};
     // One layer imitates reads with datagrams. The other lists addresses that it cannot open.
-    if (name.ends_with("ofi_rxd") || (name.ends_with("ofi_rxm") && HostOf(*info).empty())) continue;
-    if (info->ep_attr->max_msg_size >= kChunkBytes) found.push_back({&library, {list, info}});
+    bool imitates = std::string_view(info->fabric_attr->prov_name).ends_with("ofi_rxd");
+    if (imitates || (provider.layered() && HostOf(*info).empty())) continue;
+    if (info->ep_attr->max_msg_size >= kChunkBytes) found.push_back(provider);
   }
   return found;
+}
+
+// Chooses among the cards of the same provider as `first`. A host's processes usually have
+// consecutive ranks, so they get different cards.
+Provider CardForRank(const std::vector<Provider>& all, const Provider& first, int rank) {
+  std::string_view name = first.info->fabric_attr->prov_name;
+  std::vector<Provider> cards;
+  std::set<std::string> seen;
+  for (const Provider& provider : all) {
+    bool alike = provider.info->fabric_attr->prov_name == name &&
+                 provider.info->addr_format == first.info->addr_format;
+    if (alike && seen.insert(provider.Describe()).second) cards.push_back(provider);
+  }
+  return cards[rank % cards.size()];
 }
 
 }  // namespace
@@ -111,13 +140,17 @@ bool Provider::software() const {
   return name == "tcp" || name == "net" || name == "sockets";
 }
 
+bool Provider::layered() const {
+  return std::string_view(info->fabric_attr->prov_name).ends_with("ofi_rxm");
+}
+
 std::string Provider::Describe() const {
   const char* device = info->domain_attr->name;
   return Cat(info->fabric_attr->prov_name, " on ", device ? device : "any device",
              software() ? " (software)" : "");
 }
 
-Result<Provider> ChooseProvider(const std::string& host) {
+Result<Provider> ChooseProvider(const std::string& host, int rank) {
   XHOST_ASSIGN(library, LoadLibfabric());
   std::vector<Provider> all = Candidates(*library, nullptr);
   std::string choices;
@@ -144,6 +177,8 @@ Result<Provider> ChooseProvider(const std::string& host) {
   Provider best = *std::ranges::min_element(all, {}, [&](const Provider& provider) {
     return HostOf(*provider.info) == host ? 0 : provider.info->addr_format == fi::kIpv6 ? 2 : 1;
   });
+  if (HostOf(*best.info).empty()) best = CardForRank(all, best, rank);
+  if (MayCache(best)) XHOST_TRY(CheckCacheIsOff());
   best.choices = choices;
   return best;
 }

@@ -6,7 +6,7 @@
 //   <-- kSource(address)              before the first grant, and whenever the address changes
 //   <-- kGrant(id, offset, key)       in place of kData
 //      kTaken(id, offset) -->         once it has read the chunk, or kDropped if it broke off
-//   <-- kEnd(id, size)                the key no longer works, and the bytes were real
+//   <-- kEnd(id, size)                the memory was the source's throughout the read
 //
 // So the receiver alone decides when its memory is written, and the sender's is never writable.
 #pragma once

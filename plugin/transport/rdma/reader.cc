@@ -84,12 +84,11 @@ bool Reader::StartReads(Inflow& flow, Time now) {
     if (read.state != Read::kWaiting) continue;
     Payload::Access access(read.parcel->payload);
     if (!access) continue;
-    if (Failure failure = Prepare(read)) {
+    if (Failure failure = Prepare(flow, read)) {
       events_.ParcelChanged(read.parcel->ticket, failure);
       break;
     }
-    Result<bool> started =
-        endpoint_->Read(flow.source, read.grant, *read.registration, read.context);
+    Result<bool> started = endpoint_->Read(flow.source, read.grant, read.part, read.context);
     if (!started) Retry(flow, read, started.error(), now);
     if (!started || !*started) break;
     read.state = Read::kStarted;
@@ -98,20 +97,19 @@ bool Reader::StartReads(Inflow& flow, Time now) {
   return any;
 }
 
-Failure Reader::Prepare(Read& read) {
+Failure Reader::Prepare(const Inflow& flow, Read& read) {
   if (!endpoint_) {
     XHOST_ASSIGN(opened, fabric_.OpenEndpoint());
     endpoint_ = std::move(opened);
   }
-  if (read.registration) return {};
+  if (read.span) return {};
   std::span<char> memory = InPlace(read.parcel->payload, read.at, read.size);
   if (memory.size() < read.size) {
     read.bounce = pool_.Take();
     memory = {read.bounce.get(), read.size};
   }
-  XHOST_ASSIGN(registration, fabric_.Register(memory, Fabric::Use::kDestination));
-  read.registration = std::move(registration);
-  return {};
+  uint64_t end = read.parcel->payload.lent();
+  return Register(fabric_, Fabric::Use::kDestination, read, memory, end, flow.reads);
 }
 
 // On `verbs`, one failed read leaves its connection unusable.

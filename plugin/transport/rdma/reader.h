@@ -45,7 +45,7 @@ class Reader {
 
   bool Reap(Time now);
   bool StartReads(Inflow& flow, Time now);
-  Failure Prepare(Read& read);
+  Failure Prepare(const Inflow& flow, Read& read);
   void Retry(Inflow& flow, const Read& read, const Error& error, Time now);
   void Deliver(Inflow& flow, Read& read);
   void Stop(Parcel& parcel);
