@@ -7,6 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import jax
 import pytest
 
 import sim
@@ -57,6 +58,43 @@ def test_the_hardware_queues_are_checked(doctor, value):
     printed, _ = doctor(**({QUEUES: value} if value else {}))
     (line,) = re.findall(f"^queues +{QUEUES} is .*", printed, re.M)
     assert ("set it to 32" in line) == (value != "32")
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "cure"),
+    [
+        ((0, 12, 1), {}, "XLA_CLIENT_MEM_FRACTION is not set: on GPUs, set it"),
+        ((0, 12, 1), {"XLA_CLIENT_MEM_FRACTION": "0.7"}, None),
+        ((0, 12, 1), {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.7"}, None),
+        ((0, 11, 2), {}, None),
+        ((0, 11, 2), {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, "is off: on GPUs, unset it"),
+    ],
+)
+def test_a_gpu_pool_that_can_grow_is_pointed_out(doctor, monkeypatch, version, variables, cure):
+    for name in [name for name in os.environ if re.fullmatch("XLA_.*CLIENT_.*", name)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(jax, "__version_info__", version)
+    (line,) = re.findall("^gpu pool +(.*)", doctor(**variables)[0], re.M)
+    assert (cure or "a fixed size") in line
+
+
+@pytest.mark.parametrize(
+    ("provider", "encrypt", "has_rdma"),
+    [("tcp", "0", True), ("tcp", "1", False), ("no", "0", False)],
+)
+def test_rdma_is_self_tested_where_it_can_run(provider, encrypt, has_rdma):
+    """In a process of its own, since libfabric reads its variables once."""
+    script = (
+        "from jax_xhost.cli import _doctor, main; test = _doctor._self_test;"
+        "_doctor._self_test = lambda name, gpus: name != 'rdma' or test(name, gpus);"
+        "raise SystemExit(main(['doctor']))"
+    )
+    env = os.environ | {"FI_PROVIDER": provider, "JAX_XHOST_ENCRYPT": encrypt}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert bool(re.search("^self-test +rdma: passed", done.stdout, re.M)) == has_rdma
 
 
 @pytest.mark.parametrize(("given", "seen"), [({}, "32"), ({QUEUES: "4"}, "4")])

@@ -46,12 +46,15 @@ def main(args: argparse.Namespace) -> int:
     for name, state in transports.items():
         _show(name, f"{'available' if state['available'] else 'unavailable'}: {state['reason']}")
     _show("queues", _queues())
+    _show("gpu pool", _pool())
     settings = _settings.current()
     for kind, way in _ways(settings, transports["nccl"]["available"]).items():
         _show("arrays", f"{kind}: {way}")
 
     if gpus is None:
         tested = [name for name in ("shm", "tcp") if transports[name]["available"]]
+        if transports["rdma"]["available"] and not settings.encrypt:  # It cannot be encrypted.
+            tested.append("rdma")
     else:
         tested = ["staged"] if settings.staging == "always" else ["nccl", "staged"]
     if not tested:
@@ -72,6 +75,19 @@ def _queues() -> str:
         f"{QUEUES_VARIABLE} is {repr(value) if value else 'not set'}: on GPUs, set it to {QUEUES}, "
         f"or a waiting receive can hold up unrelated work"
     )
+
+
+def _pool() -> str:
+    """Whether XLA's pool of GPU memory has a fixed size."""
+    risk = "or the pool can grow, which waits for a pending receive"
+    if os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0"):
+        return f"XLA_PYTHON_CLIENT_PREALLOCATE is off: on GPUs, unset it, {risk}"
+    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
+        if value := os.environ.get(name):
+            return f"{name} is {value!r}, so the pool has a fixed size"
+    if jax.__version_info__ < (0, 12, 1):
+        return "this JAX gives the pool a fixed size"
+    return f"XLA_CLIENT_MEM_FRACTION is not set: on GPUs, set it, for example to 0.75, {risk}"
 
 
 def _ways(settings: _settings.Settings, has_nccl: bool) -> dict[str, str]:
