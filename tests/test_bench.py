@@ -247,6 +247,14 @@ def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
     assert only_round(published, "fetch / link rate") == rows["link"]["p50"] / rows["fetch"]["p50"]
 
 
+def test_staging_is_measured_in_the_steps_of_a_busy_device(tmp_path):
+    printed, [result] = bench(tmp_path, "--workloads=busy")
+    assert "steps" in printed and list(measured(result)) == ["tree", "leaf"]
+    for row in result["rows"]:
+        assert row["wrong"] == 0
+        assert row["steps"] >= 1  # Writing the destinations had to wait its turn.
+
+
 def test_encryption_is_compared_with_the_ssl_module(tmp_path):
     _, [result] = bench(tmp_path, "--workloads=encrypted")
     rows = measured(result)

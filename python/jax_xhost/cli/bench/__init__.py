@@ -83,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what(
         "--huge",
         type=size,
-        help="size of the memory workload, and twice that of convert and staged (default: 4GiB)",
+        help="size of memory; convert and staged take half, and busy a quarter (default: 4GiB)",
     )
     what("--leaves", type=comma_separated(count), metavar="A,B", help="(default: 400,1000,4000)")
     what("--crowd", type=count, metavar="N", help="processes that share two cores (default: 8)")

@@ -13,6 +13,7 @@ from jax_xhost._runtime._call import DEFAULT_BUDGET
 from jax_xhost.cli._arguments import format_size
 from jax_xhost.cli.bench import _data, _memory, _spread
 from jax_xhost.cli.bench._cases import Case, model_shapes
+from jax_xhost.cli.bench._compilations import compilations
 from jax_xhost.cli.bench._data import CHECKED_SEED
 from jax_xhost.cli.bench._method import Context, Unavailable
 from jax_xhost.cli.bench._ours import transport_used
@@ -20,7 +21,6 @@ from jax_xhost.cli.bench._pingpong import start_afresh
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 STREAMED, ALL_FIRST = "convert=", "jit, then send"
-_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 def _to_sampler(leaves: _data.Leaves) -> _data.Leaves:
@@ -83,16 +83,10 @@ def _compare(context: Context, case: Case, budget: int, title: str) -> Result:
     whole = jax.jit(lambda leaves: _to_sampler(leaves)).lower(arrays).compile()
     compiling = max(context.ranks.gather(time.perf_counter() - start))
     runs[ALL_FIRST] = [run(all_first)]
-    compiled: list[str] = []
-
-    def listen(event: str, duration_secs: float, **_: Any) -> None:
-        compiled.extend([event] * (event == _COMPILE_EVENT))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    for _ in range(context.options.rounds):
-        runs[STREAMED].append(run(streamed))
-        runs[ALL_FIRST].append(run(all_first))
-    jax.monitoring.unregister_event_duration_listener(listen)
+    with compilations() as compiled:
+        for _ in range(context.options.rounds):
+            runs[STREAMED].append(run(streamed))
+            runs[ALL_FIRST].append(run(all_first))
     wrong[ALL_FIRST] = check()
 
     rows: list[Row] = []

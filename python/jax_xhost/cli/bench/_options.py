@@ -14,7 +14,7 @@ PING_PONG = (
     "link",
     "encrypted",
 )
-WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "publish", "crowd", "pipeline")
+WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "busy", "publish", "crowd", "pipeline")
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")

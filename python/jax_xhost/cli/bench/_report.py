@@ -20,6 +20,8 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
     ("one pair", "pair_rate", lambda row: f"{row['pair_rate']:,.0f}/s"),
     ("all pairs", "crowd_rate", lambda row: f"{row['crowd_rate']:,.0f}/s"),
     ("step", "step", lambda row: format_time(row["step"])),
+    ("steps", "steps", lambda row: f"{row['steps']}, at most {row['most_steps']}"),
+    ("programs", "programs", lambda row: f"{row['programs']}, then {row['later_programs']}"),
     ("spread", "spread", lambda row: f"{row['spread']:.0%}"),
     ("samples", "samples", lambda row: str(row["samples"])),
     ("first call", "first", lambda row: format_time(row["first"])),

@@ -12,6 +12,7 @@ from jax_xhost._runtime import _lifecycle
 from jax_xhost.cli import _machine
 from jax_xhost.cli._ranks import Ranks
 from jax_xhost.cli.bench import (
+    _busy,
     _carriers,
     _cases,
     _convert,
@@ -68,6 +69,8 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
             yield _convert.measure(context)
         elif workload == "staged":
             yield from _staged.measure(context)
+        elif workload == "busy":
+            yield _busy.measure(context)
         elif workload == "publish":
             yield _publish.measure(context)
         elif workload == "crowd":

@@ -1,0 +1,102 @@
+"""Makes a CPU device as busy as an accelerator that trains: its queue is never empty.
+
+A step sleeps inside an XLA program, so it holds the device's queue and no processor. A Python
+callback would not do, since JAX runs a program that has one on the calling thread.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+STEP_SECONDS = 0.1
+QUEUE_DEPTH = 2
+
+_TARGET = "jax_xhost_bench_step"
+_METADATA_EXTENSION = 1
+_FFI_VERSION = (0, 3)
+# XLA runs a program of fewer than 1,000 operations on the calling thread, too.
+_STATE_ELEMENTS = 4096
+
+
+class _Metadata(ctypes.Structure):
+    """XLA_FFI_Metadata, up to the version that a handler must state."""
+
+    _fields_ = (("_headers", ctypes.c_size_t * 3), ("version", ctypes.c_int * 2))
+
+
+class _Extension(ctypes.Structure):
+    """XLA_FFI_Metadata_Extension."""
+
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("next", ctypes.c_void_p),
+        ("metadata", ctypes.POINTER(_Metadata)),
+    )
+
+
+class _CallFrame(ctypes.Structure):
+    """The start of XLA_FFI_CallFrame."""
+
+    _fields_ = (("size", ctypes.c_size_t), ("extension", ctypes.POINTER(_Extension)))
+
+
+def _handle(frame: Any) -> None:
+    extension = frame.contents.extension
+    if extension and extension.contents.type == _METADATA_EXTENSION:
+        extension.contents.metadata.contents.version[:] = _FFI_VERSION
+    else:
+        time.sleep(STEP_SECONDS)
+
+
+_HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(_CallFrame))(_handle)
+
+
+@functools.cache
+def _step() -> Any:
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_HANDLER), platform="cpu")
+
+    def step(state: jax.Array) -> Any:
+        like = jax.ShapeDtypeStruct(state.shape, state.dtype)
+        return jax.ffi.ffi_call(_TARGET, like, input_output_aliases={0: 0})(state * state + state)
+
+    return jax.jit(step)
+
+
+@contextlib.contextmanager
+def training() -> Iterator[Callable[[], int]]:
+    """Keeps the first local device's queue full. Its value gives the steps that have ended."""
+    first = _step()(jnp.zeros(_STATE_ELEMENTS)).block_until_ready()
+    queue = collections.deque([first])
+    stop, ended = threading.Event(), 0
+
+    def fill() -> None:
+        while len(queue) < QUEUE_DEPTH:
+            queue.append(_step()(queue[-1]))
+
+    def train() -> None:
+        nonlocal ended
+        while not stop.is_set():
+            queue[0].block_until_ready()
+            queue.popleft()
+            ended += 1
+            fill()
+
+    queue[0] = _step()(first)
+    fill()
+    thread = threading.Thread(target=train, name="jax_xhost bench steps")
+    thread.start()
+    try:
+        yield lambda: ended
+    finally:
+        stop.set()
+        thread.join()
+        jax.block_until_ready(list(queue))
