@@ -9,11 +9,13 @@ import subprocess
 import sys
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_xhost
+from harness import in_background
 from jax_xhost.cli import _machine, main
 from jax_xhost.cli._arguments import KIB, MIB
 from jax_xhost.cli._launcher import reserved_port
@@ -27,6 +29,7 @@ from jax_xhost.cli.bench import (
     _pingpong,
     _pipeline,
     _spread,
+    _steps,
     _worker,
 )
 from jax_xhost.cli.bench._method import Unavailable
@@ -253,6 +256,15 @@ def test_staging_is_measured_in_the_steps_of_a_busy_device(tmp_path):
     for row in result["rows"]:
         assert row["wrong"] == 0
         assert row["steps"] >= 1  # Writing the destinations had to wait its turn.
+
+
+def test_a_program_from_another_thread_queues_behind_the_steps():
+    x = jnp.arange(8)
+    program = jax.jit(lambda x: x[1:]).lower(x).compile()
+    with _steps.one_queue(), _steps.training() as steps:
+        for _ in range(3):
+            in_background(lambda: program(x).block_until_ready()).result()
+        assert steps() >= 3
 
 
 def test_encryption_is_compared_with_the_ssl_module(tmp_path):

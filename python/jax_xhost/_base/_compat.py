@@ -246,3 +246,11 @@ def bind_gloo(host: str) -> None:
     """Makes JAX's CPU collectives listen on this host. Call it before the backend starts."""
     make = functools.partial(_jax.make_gloo_tcp_collectives, hostname=host)
     _jax.make_gloo_tcp_collectives = make  # type: ignore[assignment,unused-ignore]
+
+
+def use_cpu_queue(number: int) -> None:
+    """Makes this thread's CPU programs run in order with those of all threads that chose `number`.
+
+    With 0, the default, each thread has a queue of its own.
+    """
+    _jax.set_execution_stream_id(number)

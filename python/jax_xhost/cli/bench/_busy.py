@@ -23,10 +23,12 @@ def measure(context: Context) -> Result:
         try:
             context.ranks.barrier()
             context.require(_memory.problem(case))
-            rows.append({"method": label, **_stage_while_training(context, case)})
+            with _steps.one_queue():  # Before the session starts its threads.
+                rows.append({"method": label, **_stage_while_training(context, case)})
         except Unavailable as reason:
             rows.append(skipped(label, reason))
         finally:
+            jax_xhost.shutdown()
             jax_xhost.configure(staging="auto")
     title = f"staging {format_size(nbytes)} between devices that are busy with steps of 100 ms"
     return result("busy", title, transport_used(context.options.transport), rows, {})

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from jax_xhost._base import _compat
 
 STEP_SECONDS = 0.1
 QUEUE_DEPTH = 2
@@ -69,6 +72,27 @@ def _step() -> Any:
         return jax.ffi.ffi_call(_TARGET, like, input_output_aliases={0: 0})(state * state + state)
 
     return jax.jit(step)
+
+
+@contextlib.contextmanager
+def one_queue() -> Iterator[None]:
+    """Gives this thread, and all that start meanwhile, the same queue on each CPU device.
+
+    An accelerator has one queue. XLA's CPU client has one for each thread, so programs that the
+    library launches from its own threads would overtake the steps.
+    """
+
+    def join_queue(*_: Any) -> None:
+        sys.setprofile(None)  # The hook is only a way to run at the start of each thread.
+        _compat.use_cpu_queue(1)
+
+    _compat.use_cpu_queue(1)
+    threading.setprofile(join_queue)
+    try:
+        yield
+    finally:
+        threading.setprofile(None)
+        _compat.use_cpu_queue(0)
 
 
 @contextlib.contextmanager
