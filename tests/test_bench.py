@@ -63,6 +63,7 @@ def only_round(result, name):
     return pytest.approx(spread["low"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workloads", ["sweep,small", "model", "reshard", "pages"])
 def test_every_method_on_every_ping_pong_workload(tmp_path, workloads):
     plot = tmp_path / "sweep.png"
@@ -88,6 +89,7 @@ def test_every_method_on_every_ping_pong_workload(tmp_path, workloads):
     assert not drawing or plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_workloads_of_this_library_alone(tmp_path):
     workloads = "--workloads=calls,leaves,link,memory,crowd"
     _, results = bench(tmp_path, "--transports=shm", "--methods=xhost", workloads)
@@ -109,6 +111,7 @@ def test_the_workloads_of_this_library_alone(tmp_path):
     assert [len(crowd["spreads"]) for crowd in crowds] == [2, 2]
 
 
+@pytest.mark.slow
 def test_the_same_arrays_go_back_and_forth_by_every_way(tmp_path):
     _, [tiny, many, large] = bench(tmp_path, "--transports=shm", "--workloads=shuttle")
     for result, nbytes, leaves in (tiny, KIB, 1), (many, 4 * MIB, 256):
@@ -228,6 +231,7 @@ def test_a_default_run_measures_sockets_and_staging_over_tcp_only(launched, monk
     assert found("--transports=shm") == [("sweep", "shm", True), ("staged", "shm", False)]
 
 
+@pytest.mark.slow
 def test_converting_is_compared_with_converting_first(tmp_path):
     _, [result] = bench(tmp_path, "--transports=shm", "--workloads=convert")
     streamed, all_first = result["rows"]
@@ -238,6 +242,7 @@ def test_converting_is_compared_with_converting_first(tmp_path):
     assert result["ratios"] == {"compilations in later calls": 0}
 
 
+@pytest.mark.slow
 def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
     _, [*staged, published] = bench(tmp_path, "--transports=tcp", "--workloads=staged,publish")
     assert len(staged) == 4
@@ -250,6 +255,7 @@ def test_staging_and_publishing_are_compared_with_the_direct_ways(tmp_path):
     assert only_round(published, "fetch / link rate") == rows["link"]["p50"] / rows["fetch"]["p50"]
 
 
+@pytest.mark.slow
 def test_staging_is_measured_in_the_steps_of_a_busy_device(tmp_path):
     printed, [result] = bench(tmp_path, "--workloads=busy")
     assert "steps" in printed and list(measured(result)) == ["tree", "leaf"]
@@ -267,6 +273,7 @@ def test_a_program_from_another_thread_queues_behind_the_steps():
         assert steps() >= 3
 
 
+@pytest.mark.slow
 def test_encryption_is_compared_with_the_ssl_module(tmp_path):
     _, [result] = bench(tmp_path, "--workloads=encrypted")
     rows = measured(result)
@@ -277,6 +284,7 @@ def test_encryption_is_compared_with_the_ssl_module(tmp_path):
     assert ratio == min(row["p50"] for row in rows.values()) / ours
 
 
+@pytest.mark.slow
 def test_the_pipeline_crosses_a_limited_link(tmp_path):
     try:
         with _network.two_hosts(500):
@@ -302,6 +310,7 @@ def test_the_share_hidden_is_the_median_of_each_rounds_own():
     assert figure[:3] == pytest.approx((0.7, 0.8, 0.9)) and not figure.withheld
 
 
+@pytest.mark.slow
 def test_under_another_launcher():
     with reserved_port() as port:
         command = [*COMMAND, f"--coordinator=127.0.0.1:{port}", "--workloads=sweep,link"]

@@ -7,7 +7,6 @@ import pytest
 import jax_xhost
 from harness import (
     EVERY,
-    HOST,
     IN_JOB,
     MIB,
     assert_equal,
@@ -62,6 +61,7 @@ def test_the_error_types():
     assert issubclass(TransferTimeout, TimeoutError)
 
 
+@over("shm", "nccl", "link")
 @pytest.mark.parametrize("case", DISAGREEMENTS)
 def test_both_ends_are_shown_both_views(pair, case):
     @pair.run
@@ -75,7 +75,7 @@ def test_both_ends_are_shown_both_views(pair, case):
             caught.match(word)
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 @pytest.mark.parametrize("side", ["source", "destination"])
 @pytest.mark.parametrize("difference", ["spec", "device order"])
 def test_the_ends_disagree_on_a_sharding(pair, side, difference):
@@ -93,7 +93,7 @@ def test_the_ends_disagree_on_a_sharding(pair, side, difference):
         expect_failure(me, MismatchError, src, dst, {"kernel": B}).match("kernel")
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 @pytest.mark.parametrize(
     "options",
     [
@@ -154,6 +154,7 @@ def test_a_retry_after_a_refusal_never_meets_the_refused_calls_partner(pair):
             expect_failure(me, PeerError, me.spec(A, 0), me.array(B, 1), B, tag="t")
 
 
+@over("shm", "nccl", "link")
 def test_both_ends_refuse_for_their_own_reasons_and_go_on(pair):
     @pair.run
     def _(me):
@@ -196,7 +197,7 @@ def test_a_failed_channel_fails_every_call_until_both_start_afresh(pair, tag):
             assert_equal(result, A)
 
 
-@over(*HOST, "link")
+@over("shm", "link")
 @pytest.mark.parametrize("reporter", ["wait", "synchronize", "shutdown", "next call"])
 def test_an_error_that_nobody_waits_for_is_logged_and_then_raised_once(pair, reporter):
     @pair.run
@@ -247,6 +248,7 @@ def test_disagreeing_on_who_takes_part_is_a_timeout(trio):
                 me.move(A, 0, 1 if me.rank else 2, timeout=0.3).wait()
 
 
+@over("shm", "link")
 def test_a_peers_text_is_escaped_in_errors_and_logs(pair):
     @pair.run
     def _(me):

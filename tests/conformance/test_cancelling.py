@@ -53,6 +53,7 @@ def test_other_errors_are_not_cancellations(pair):
         me.barrier()
 
 
+@pytest.mark.slow
 @over("shm", "link")
 def test_50_000_cancelled_tags_take_little_memory_and_stay_cancelled(pair):
     @pair.run

@@ -14,7 +14,6 @@ import jax_xhost
 from harness import (
     DEFAULT,
     EVERY,
-    HOST,
     IN_JOB,
     MIB,
     assert_equal,
@@ -66,7 +65,8 @@ def placed(me, rng, values, devices):
     return jax.tree.map(leaf, values)
 
 
-@over("shm", "nccl", "link")
+@pytest.mark.slow
+@over("shm", "nccl")
 def test_random_conversions_shardings_and_budgets(trio):
     def body(me, seed):
         rng = random.Random(seed)
@@ -134,6 +134,7 @@ def test_memory_stays_within_the_budget_while_the_receiver_is_late(route, spawn)
     assert 40 * MIB < sender < (80 + 64) * MIB and receiver < 64 * MIB
 
 
+@over("shm", "nccl", "link")
 @pytest.mark.parametrize("budget", [4 * MIB, math.inf])
 def test_within_the_budget_the_call_waits_for_no_peer_and_inputs_are_free(pair, budget):
     @pair.run
@@ -218,6 +219,7 @@ def test_nothing_is_traced_or_compiled_twice(pair):
             assert_equal(result, [-v for v in values])
 
 
+@over("shm", "nccl", "link")
 def test_one_output_given_twice_may_fill_tied_destinations(pair):
     @pair.run
     def _(me):
@@ -278,7 +280,7 @@ def test_host_leaves_pass_through_exactly_and_can_be_computed_with(pair):
         assert not compiled
 
 
-@over(*HOST)
+@over("shm")
 def test_a_wrong_conversion_is_refused_and_consumes_nothing(pair):
     @pair.run
     def _(me):

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import IN_JOB, assert_equal, over, uncommitted
+from harness import assert_equal, over, uncommitted
 from jax_xhost import MismatchError
 
-pytestmark = over(*IN_JOB)
+pytestmark = over("shm", "nccl")
 
 
 def full(value):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import IN_JOB, assert_equal, holds, over
+from harness import assert_equal, holds, over
 
-pytestmark = over(*IN_JOB)
+pytestmark = over("shm", "nccl")
 RANDOM = np.random.default_rng(0)
 PARAMS = [RANDOM.normal(size=(4, 4)).astype(np.float32) for _ in range(3)]
 X = RANDOM.normal(size=(2, 4)).astype(np.float32)
@@ -81,6 +81,7 @@ def test_cotangents_return_in_the_sources_shardings(pair):
             assert_equal(dx, np.full_like(X, 3))
 
 
+@over("shm")
 def test_arrays_that_are_not_differentiated_travel_one_way(pair):
     @pair.run
     def _(me):
@@ -91,6 +92,7 @@ def test_arrays_that_are_not_differentiated_travel_one_way(pair):
             assert jax_xhost.stats()["bytes_sent"] == 0
 
 
+@over("shm")
 def test_all_else_under_a_transformation_says_what_to_do(pair):
     @pair.run
     def _(me):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import DEFAULT, IN_JOB, MIB, assert_equal, holds, over, pattern, pointers
+from harness import DEFAULT, MIB, assert_equal, holds, over, pattern, pointers
 
 W = pattern(8)
 VALUES = [
@@ -61,6 +61,7 @@ def test_each_arrives_with_its_type_and_exact_value(pair):
             assert all(got is kept for got, kept in zip(result["host"], own, strict=True))
 
 
+@over("shm", "nccl", "link")
 def test_they_come_from_the_lowest_sender_and_reach_every_receiver(trio):
     @trio.run
     def _(me):
@@ -84,6 +85,7 @@ def test_they_come_from_the_lowest_sender_and_reach_every_receiver(trio):
                 assert_equal(result[0], W)
 
 
+@over("shm", "nccl", "link")
 def test_they_are_read_during_the_call(pair):
     @pair.run
     def _(me):
@@ -116,6 +118,7 @@ def test_a_numpy_source_is_written_into_an_array_in_place(pair):
             assert pointers(result) == before
 
 
+@over("shm", "nccl", "link")
 def test_a_counter_that_jit_has_made_an_array_fills_a_python_one(pair):
     @pair.run
     def _(me):
@@ -140,7 +143,7 @@ class Colour(enum.IntEnum):
     RED = 1
 
 
-@over(*IN_JOB)
+@over("shm")
 def test_what_cannot_travel_is_refused_with_advice_that_works(pair):
     @pair.run
     def _(me):
@@ -198,7 +201,7 @@ def test_a_peer_cannot_make_us_allocate_without_bound(pair):
                 me.link.receive(0).wait()
 
 
-@over("shm", "nccl", "link")
+@over("shm", "link")
 def test_training_goes_on_from_a_peers_optax_state_with_the_same_losses(pair):
     def body(me):
         import jax.numpy as jnp

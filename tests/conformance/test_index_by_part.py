@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import DEFAULT, IN_JOB, assert_equal, increment, over, pattern, pointers
+from harness import DEFAULT, assert_equal, increment, over, pattern, pointers
 from harness.arrays import scattered
 
 
@@ -66,6 +66,7 @@ def test_the_two_sides_may_group_leaves_differently_and_sources_are_read_at_once
         assert_equal(result["c"], new["c"][::-1])
 
 
+@over("shm", "link")
 @pytest.mark.parametrize("case", ["counts swapped", "sharded axis"])
 def test_ends_whose_parts_disagree_get_a_mismatch(pair, case):
     @pair.run
@@ -80,7 +81,7 @@ def test_ends_whose_parts_disagree_get_a_mismatch(pair, case):
             me.transfer(me.array(values, 0), dst, **options[me.rank])
 
 
-@over(*IN_JOB)
+@over("shm")
 def test_keys_must_cover_the_tree_and_each_cover_something(pair):
     @pair.run
     def _(me):
@@ -110,6 +111,7 @@ def test_keys_must_cover_the_tree_and_each_cover_something(pair):
             assert_equal(result, wanted())
 
 
+@over("shm", "link")
 def test_a_bare_integer_is_one_row(pair):
     @pair.run
     def _(me):

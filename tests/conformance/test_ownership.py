@@ -10,8 +10,6 @@ import pytest
 import jax_xhost
 from harness import (
     DEFAULT,
-    HOST,
-    IN_JOB,
     MIB,
     assert_equal,
     increment,
@@ -22,6 +20,7 @@ from harness import (
 )
 
 
+@over("shm", "nccl", "link")
 def test_a_destination_is_consumed_at_the_call(pair):
     @pair.run
     def _(me):
@@ -37,6 +36,7 @@ def test_a_destination_is_consumed_at_the_call(pair):
         transfer.wait()
 
 
+@over("shm", "nccl", "link")
 def test_a_result_can_be_read_donated_and_received_into_again(pair):
     @pair.run
     def _(me):
@@ -53,6 +53,7 @@ def test_a_result_can_be_read_donated_and_received_into_again(pair):
         assert jax_xhost.stats()["reallocated"] == 0
 
 
+@over("shm", "nccl", "link")
 @pytest.mark.parametrize("recycled", [False, True], ids=["array", "slot"])
 def test_an_earlier_reader_of_the_destination_sees_its_old_values(pair, recycled):
     @pair.run
@@ -69,6 +70,7 @@ def test_an_earlier_reader_of_the_destination_sees_its_old_values(pair, recycled
             assert pointers(result) == before
 
 
+@over("shm", "nccl", "link")
 def test_a_source_that_is_still_being_computed(pair):
     @pair.run
     def _(me):
@@ -139,6 +141,7 @@ def test_a_source_with_an_index_is_donated_at_once_without_a_copy(pair):
             me.tell("donated")
 
 
+@over("shm", "nccl", "link")
 def test_tied_weights_are_sent_once_and_stay_tied(pair):
     @pair.run
     def _(me):
@@ -154,6 +157,7 @@ def test_tied_weights_are_sent_once_and_stay_tied(pair):
             assert pointers(result["head"]) == before
 
 
+@over("shm", "nccl", "link")
 def test_one_source_may_fill_two_destinations(pair):
     @pair.run
     def _(me):
@@ -166,7 +170,7 @@ def test_one_source_may_fill_two_destinations(pair):
             assert pointers(result) == before
 
 
-@over(*HOST, "link")
+@over("shm", "link")
 @pytest.mark.parametrize("sharing", ["view", "device_put"])
 def test_memory_that_numpy_can_see_is_never_written(pair, sharing):
     @pair.run
@@ -249,7 +253,7 @@ def test_a_receive_into_a_slot_ends_while_later_compute_runs(pair):
         raise AssertionError("the receive waited for a computation dispatched after recycle()")
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 @pytest.mark.parametrize("context", ["disable_jit", "debug_nans", "set_mesh", "transfer_guard"])
 def test_the_callers_jax_context_changes_nothing(pair, context):
     @pair.run

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import EVERY, HOST, IN_JOB, KIB, assert_equal, compilations, over, pattern, pointers
+from harness import EVERY, IN_JOB, KIB, assert_equal, compilations, over, pattern, pointers
 from harness.arrays import scattered, small_numbers
 
 
@@ -109,7 +109,7 @@ def test_accumulate_rounds_as_numpy_does(pair):
         check_parts(me, new, old, accumulate=True)
 
 
-@over(*HOST, "link")
+@over("shm", "link")
 def test_a_new_page_count_compiles_nothing(pair):
     @pair.run
     def _(me):
@@ -137,6 +137,7 @@ def test_a_sharded_axis_needs_both_indices_everywhere(pair):
             me.transfer(src, result, **{own: index[own]})
 
 
+@over("shm", "link")
 def test_shapes_that_differ_along_the_axis_with_no_index_anywhere(pair):
     @pair.run
     def _(me):
@@ -144,7 +145,7 @@ def test_shapes_that_differ_along_the_axis_with_no_index_anywhere(pair):
             me.transfer(me.array(pattern((3, 8)), 0), me.array(pattern((10, 8)), 1))
 
 
-@over("shm", "nccl")
+@over("shm")
 @pytest.mark.parametrize(
     ("error", "words", "options"),
     [

@@ -23,6 +23,7 @@ pytestmark = over(*IN_JOB)
 A, B = pattern((4, 6)), pattern(8, np.float32, seed=1)
 
 
+@over("shm", "nccl")
 def test_a_place_stands_for_its_whole_subtree(pair):
     @pair.run
     def _(me):
@@ -43,6 +44,7 @@ def test_a_place_stands_for_its_whole_subtree(pair):
             assert_equal(back, [B, A, B, B, A])
 
 
+@over("shm", "nccl")
 def test_its_shape_follows_convert_and_src_index(pair):
     @pair.run
     def _(me):
@@ -54,6 +56,7 @@ def test_its_shape_follows_convert_and_src_index(pair):
             assert_equal(result["t"], A.T[[5, 1]])
 
 
+@over("shm")
 def test_a_place_that_fits_no_source_is_refused(pair):
     @pair.run
     def _(me):

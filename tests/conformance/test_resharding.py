@@ -149,7 +149,7 @@ def test_local_replicas_get_their_bytes_over_the_network_once(pair):
         assert traffic(me) == [(new.nbytes, 0), (0, new.nbytes)]
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 def test_a_replica_in_the_same_process_is_preferred(pair):
     @pair.run
     def _(me):
@@ -159,6 +159,7 @@ def test_a_replica_in_the_same_process_is_preferred(pair):
         assert traffic(me) == [(0, 0), (0, 0)]
 
 
+@over("shm", "nccl", "link")
 def test_the_load_is_spread_over_replicas(trio):
     @trio.run
     def _(me):

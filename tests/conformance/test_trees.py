@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.layout import Format, Layout
 
 import jax_xhost
-from harness import IN_JOB, assert_equal, holds, over, pattern, pointers
+from harness import assert_equal, holds, over, pattern, pointers
 
 Reversed = collections.namedtuple("Reversed", ["weight", "bias"])
 
@@ -22,6 +22,7 @@ class Layer:
     name: str = dataclasses.field(metadata={"static": True})
 
 
+@over("shm", "link")
 def test_leaves_pair_by_path_whatever_the_containers(pair):
     @pair.run
     def _(me):
@@ -93,7 +94,7 @@ def test_a_deleted_handle_is_noticed_among_the_same_handles(pair):
             me.transfer(src, dst)
 
 
-@over(*IN_JOB)
+@over("shm")
 def test_each_process_may_use_its_own_containers(pair):
     @pair.run
     def _(me):
@@ -104,7 +105,7 @@ def test_each_process_may_use_its_own_containers(pair):
             assert_equal(result, values)
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 def test_empty_trees(pair):
     @pair.run
     def _(me):
@@ -113,7 +114,7 @@ def test_empty_trees(pair):
         assert jax_xhost.transfer(None, None) is None
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 def test_the_result_has_the_destinations_sharding_in_every_process(pair):
     @pair.run
     def _(me):
@@ -125,7 +126,7 @@ def test_the_result_has_the_destinations_sharding_in_every_process(pair):
         assert holds(result) == (me.rank == 1)
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 def test_the_other_side_may_be_described_by_a_spec(pair):
     @pair.run
     def _(me):
@@ -136,6 +137,7 @@ def test_the_other_side_may_be_described_by_a_spec(pair):
             assert_equal(jax_xhost.transfer(me.spec(values, 0), me.zeros_like(values, 1)), values)
 
 
+@over("shm", "nccl", "link")
 def test_destinations_may_be_arrays_slots_and_specs_at_once(pair):
     @pair.run
     def _(me):
@@ -150,7 +152,7 @@ def test_destinations_may_be_arrays_slots_and_specs_at_once(pair):
             assert all(leaf.sharding == spec.sharding for leaf in result)
 
 
-@over(*IN_JOB)
+@over("shm", "nccl")
 def test_a_bystander_may_make_the_call_or_skip_it(trio):
     @trio.run
     def _(me):

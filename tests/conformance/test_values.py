@@ -174,6 +174,7 @@ def test_a_ring_shift_of_one_sharded_array(trio):
         check_in_place(me, pattern((3, MIB // 2)), ring, shifted)
 
 
+@pytest.mark.slow
 @over(*HOST)
 def test_an_array_past_4_gib_needs_no_second_copy(route, spawn):
     count = 2**30 + 1024

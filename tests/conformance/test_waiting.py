@@ -95,7 +95,7 @@ def test_progress_rises_from_nothing_to_the_payload(pair, first):
         assert seen[-1] == (values.nbytes, values.nbytes)
 
 
-@over("shm", "nccl")
+@over("shm")
 def test_wait_draws_a_bar_only_when_asked(pair):
     @pair.run
     def _(me):

@@ -72,6 +72,7 @@ def test_a_process_that_converts_for_itself_gets_its_destinations_back(route, sh
         assert_equal(caught.value.dsts[0], -VALUES[0])
 
 
+@over("shm", "nccl", "link")
 @pytest.mark.parametrize("victim", ["sender", "receiver"])
 def test_a_kill(route, spawn, victim):
     def body(me):

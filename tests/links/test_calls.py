@@ -26,6 +26,7 @@ def test_one_process_may_run_many_distinct_trees_ahead(trio, early):
             assert_equal([transfer.result() for transfer in transfers], trees)
 
 
+@pytest.mark.slow
 def test_threads_that_share_a_tag_each_get_a_whole_array_of_their_own(pair):
     @pair.run
     def _(me):

@@ -232,6 +232,7 @@ def test_a_closed_link_fails_calls_on_both_ends(pair, closing):
             assert_equal(caught.value.dsts, VALUES)
 
 
+@pytest.mark.slow
 def test_200_connects_and_closes_leak_nothing(pair):
     def body(me):
         with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:

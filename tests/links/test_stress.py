@@ -12,6 +12,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 
 import jax_xhost
 from harness import in_background, over
@@ -63,6 +64,7 @@ def sample(me, address, seed, log):
             print(outcome, file=file)
 
 
+@pytest.mark.slow
 @over("link")
 def test_every_fetch_is_one_whole_version_and_every_live_sampler_keeps_finishing(
     route, spawn, tmp_path
