@@ -5,6 +5,7 @@ VENV ?= .venv
 JAX ?= jax
 ABI_DIR ?= build/abi
 WERROR ?= OFF
+JOBS ?= 2
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -21,9 +22,12 @@ bench: $(VENV)/.built
 
 dev: $(VENV)/.built $(VENV)/.tools
 
+# JOBS pytest processes take whole files, so that a file's tests share their workers' programs.
+SIDE_BY_SIDE := $(if $(filter 1,$(JOBS)),,--numprocesses=$(JOBS) --dist=loadfile)
 test: dev
-	$(BIN)/python -m pytest -m "not abi and not install and not slow" $(ARGS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "not abi and not install and not slow" $(ARGS)
 
+# In one process, since some of these tests take many GiB.
 test-slow: dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
