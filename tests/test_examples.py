@@ -69,6 +69,7 @@ def test_kv_cache():
     assert "every page is right" in output
 
 
+@pytest.mark.slow
 def test_pipeline():
     output = launch(3, EXAMPLES / "pipeline.py")
     losses = np.array(re.findall(r"loss ([\d.]+), in one process ([\d.]+)", output), float)
@@ -83,6 +84,7 @@ def test_pipeline():
     ]
 
 
+@pytest.mark.slow
 def test_rl_sync(tiny_gpt2):
     done = python(EXAMPLES / "rl_sync.py", tiny_gpt2)
     assert done.returncode == 0, done.stdout + done.stderr
