@@ -9,7 +9,6 @@ import pytest
 
 from harness import assert_equal, compilations, over, pattern
 from harness.arrays import place
-from jax_xhost import _native
 
 
 @pytest.mark.parametrize(
@@ -52,13 +51,3 @@ def test_compilations_are_seen():
         with compilations() as compiled:
             double(np.float32(1))
         assert len(compiled) == expected
-
-
-@over("shm", "tcp")
-def test_a_first_call_is_a_repeat_only_on_a_primed_route(pair):
-    def body(me):
-        transfer = me.move(pattern(8))
-        transfer.wait()
-        return isinstance(transfer._destinations, _native.Taken)
-
-    assert pair.run(body) == [pair.route.name == "tcp"] * 2

@@ -35,19 +35,35 @@ std::vector<Out> Convert(const Pairs& pairs) {
   return out;
 }
 
-// (code, message, peer, cause, cancelled), or None.
+// Calls a Python function, without the general call's cost.
+inline nb::object Invoke(nb::handle function, nb::handle argument) {
+  PyObject* result = PyObject_CallOneArg(function.ptr(), argument.ptr());
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// A JaxXhost_Error, as Python sees it.
+struct FailureRecord {
+  int32_t code;
+  nb::str message;
+  int32_t peer;
+  uint64_t cause;
+  bool cancelled;
+};
+
+// A Failure, or None.
 inline nb::object TakeError(JaxXhost_Error* error) {
   if (!error) return nb::none();
   std::unique_ptr<JaxXhost_Error, decltype(api.Error_Destroy)> owned(error, api.Error_Destroy);
-  nb::object message =
-      nb::steal(PyUnicode_DecodeUTF8(error->message, std::strlen(error->message), "replace"));
-  return nb::make_tuple(error->code, message, error->peer, error->cause, error->cancelled);
+  auto message = nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(error->message, std::strlen(error->message), "replace"));
+  return nb::cast(FailureRecord{error->code, message, error->peer, error->cause, error->cancelled});
 }
 
 inline void Raise(JaxXhost_Error* error) {
   if (!error) return;
   PyObject* type = error->code == JaxXhost_InvalidArgument ? PyExc_ValueError : PyExc_RuntimeError;
-  nb::object message = TakeError(error)[1];
+  nb::object message = TakeError(error).attr("message");
   PyErr_SetObject(type, message.ptr());
   throw nb::python_error();
 }

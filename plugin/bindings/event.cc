@@ -11,12 +11,12 @@
 
 #include "bindings/common.h"
 #include "bindings/program.h"
-#include "bindings/repeat.h"
 #include "bindings/site.h"
 
 namespace xhost::bindings {
 namespace {
 
+using Marks = std::pair<uint64_t, uint64_t>;  // The sides of a JaxXhost_Origin.
 using Claims = std::tuple<uint64_t, uint64_t, uint64_t>;
 using Ties = std::vector<std::pair<uint32_t, uint32_t>>;
 using Addresses = std::vector<uintptr_t>;
@@ -66,11 +66,12 @@ class Event {
     Submit(args);
   }
 
-  // Without sources, they are left to Supply.
+  // Without sources, they are left to Supply. With `if_peer_side`, the core may bind the call at
+  // any later time, or never.
   void Bind(double timeout, Marks marks, const Program& program,
             const std::optional<Addresses>& sources, const Addresses& destinations,
             const std::vector<Selection>& selections, Claims pages, const Ties& src_pairs,
-            const Ties& dst_pairs, const Streams& streams) {
+            const Ties& dst_pairs, const Streams& streams, const nb::bytes& if_peer_side) {
     auto src_ties = Convert<JaxXhost_Tie>(src_pairs), dst_ties = Convert<JaxXhost_Tie>(dst_pairs);
     auto dependencies = DependenciesOn(streams);
     Expansion expansion(program, sources ? &*sources : nullptr, &destinations, selections,
@@ -83,16 +84,6 @@ class Event {
     args.num_src_ties = src_ties.size();
     args.dst_ties = dst_ties.data();
     args.num_dst_ties = dst_ties.size();
-    Submit(args);
-  }
-
-  // With `if_peer_side`, the core may bind it at any later time, or never.
-  void BindTaken(double timeout, const Taken& taken, const Program& program,
-                 const std::vector<Selection>& selections, Claims pages,
-                 const nb::bytes& if_peer_side) {
-    Expansion expansion(program, &taken.sources, &taken.destinations, selections, {});
-    JaxXhost_Transfer_Args args = Args(timeout, taken.marks, program, expansion);
-    args.pages = {std::get<0>(pages), std::get<1>(pages), std::get<2>(pages)};
     args.if_peer_side = {if_peer_side.c_str(), if_peer_side.size()};
     guessed_ |= if_peer_side.size() > 0;
     Submit(args);
@@ -204,6 +195,15 @@ class Event {
 }  // namespace
 
 void BindEvent(nb::module_& m) {
+  using namespace nb::literals;
+  nb::class_<FailureRecord>(m, "Failure")
+      .def(nb::init<int32_t, nb::str, int32_t, uint64_t, bool>(), "code"_a, "message"_a,
+           "peer"_a = -1, "cause"_a = 0, "cancelled"_a = false)
+      .def_ro("code", &FailureRecord::code)
+      .def_ro("message", &FailureRecord::message)
+      .def_ro("peer", &FailureRecord::peer)
+      .def_ro("cause", &FailureRecord::cause)
+      .def_ro("cancelled", &FailureRecord::cancelled);
   nb::class_<Event>(m, "Event")
       .def(nb::init<nb::handle, uint64_t, const nb::bytes&, nb::handle, bool>(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
@@ -212,10 +212,9 @@ void BindEvent(nb::module_& m) {
       .def_prop_ro("guessed", &Event::guessed)
       .def("take_turn", &Event::TakeTurn)
       .def("bind", &Event::Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = nb::bytes(""))
       .def("supply", &Event::Supply)
       .def("lend", &Event::Lend)
-      .def("bind_taken", &Event::BindTaken)
       .def("connect", &Event::Connect)
       .def("refuse", &Event::Refuse)
       .def("fail", &Event::Fail)

@@ -10,9 +10,10 @@
 #include <span>
 
 #include "bindings/common.h"
+#include "bindings/loans.h"
 #include "bindings/net.h"
 #include "bindings/program.h"
-#include "bindings/repeat.h"
+#include "bindings/tree_cache.h"
 
 namespace xhost::bindings {
 namespace {
@@ -193,7 +194,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Cached plans live as long as the process.
   BindPrograms(m);
   BindLoans(m);
-  BindRepeats(m);
+  BindTreeCache(m);
   BindEvent(m);
   BindSession(m);
   BindNet(m);

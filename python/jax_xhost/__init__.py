@@ -5,7 +5,7 @@ from jax_xhost._base._errors import MismatchError, PeerError, TransferError, Tra
 from jax_xhost._link._link import Link
 from jax_xhost._link._listener import Listener, connect, listen
 from jax_xhost._link._publisher import Publisher
-from jax_xhost._link._subscriber import Subscriber
+from jax_xhost._link._subscriber import Fetch, Subscriber
 from jax_xhost._runtime._job import start_transfer, transfer, warm_up
 from jax_xhost._runtime._lifecycle import configure, shutdown, stats, synchronize
 from jax_xhost._runtime._recycle import recycle, reserve
@@ -13,6 +13,7 @@ from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree._slot import Slot
 
 __all__ = [
+    "Fetch",
     "Link",
     "Listener",
     "MismatchError",

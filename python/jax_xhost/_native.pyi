@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,15 +9,12 @@ from jax_xhost._base._settings import Settings
 
 PROTOCOL_VERSION: int
 
-_Failure: TypeAlias = tuple[int, str, int, int, bool]  # code, message, peer, cause, cancelled
+_Description = TypeVar("_Description")
 _Marks: TypeAlias = tuple[int, int]
 _Channels: TypeAlias = Sequence[tuple[int, bool]]  # peer, whether we send
 _Ties: TypeAlias = Sequence[tuple[int, int]]
 _Ints: TypeAlias = NDArray[np.int64]
 _OfLeaf: TypeAlias = Callable[[Any], Any]
-# The members of LeafForm in repeat.h.
-_LeafForm: TypeAlias = tuple[int, bool, bool, type, _OfLeaf, object, object]
-
 _Selections: TypeAlias = Sequence[tuple[int, _Ints | None, _Ints | None]]
 
 class _Store(Protocol):
@@ -51,16 +48,22 @@ class Program:
         /,
     ) -> None: ...
 
-class Form:
-    def __init__(
-        self, structure: object, leaves: Sequence[_LeafForm], unsharded: bool, /
-    ) -> None: ...
+class Failure:
+    """An error as the core gives it."""
 
-class Taken:
+    def __init__(
+        self, code: int, message: str, peer: int = -1, cause: int = 0, cancelled: bool = False
+    ) -> None: ...
     @property
-    def call(self) -> Any: ...
-    def as_they_are(self) -> Any: ...
-    def hand_back(self, event: object, /) -> Any: ...
+    def code(self) -> int: ...
+    @property
+    def message(self) -> str: ...
+    @property
+    def peer(self) -> int: ...  # -1 if none is to blame.
+    @property
+    def cause(self) -> int: ...  # Shared by related errors, such as those of one dead peer.
+    @property
+    def cancelled(self) -> bool: ...  # Whether that cause is a cancellation.
 
 class Loans:
     def __init__(self, owner: int, /) -> None: ...
@@ -69,36 +72,19 @@ class Loans:
     @staticmethod
     def lenders(addresses: Sequence[int], /) -> list[int]: ...
 
-class Repeats:
+class TreeCache(Generic[_Description]):
     def __init__(
         self,
         array_type: type,
         flatten: _OfLeaf,
         is_deleted: _OfLeaf,
-        shards: _OfLeaf,
-        address: _OfLeaf,
-        second_handle: _OfLeaf,
-        borrow: _OfLeaf,
-        wait: _OfLeaf,
-        context: Sequence[object],
-        judge_context: Callable[[], int],
+        array_signature: _OfLeaf,
+        signature: _OfLeaf,  # Of a leaf that is not of `array_type`.
+        is_constant: _OfLeaf,  # Whether such a leaf's signature cannot change.
+        describe: Callable[[Any], _Description],
+        limit: int,
     ) -> None: ...
-    def add(
-        self,
-        key: object,
-        src: Form,
-        dst: Form,
-        batches: Sequence[tuple[object, Sequence[int]]],
-        wide: bool,
-        marks: _Marks,
-        call: object,
-        count_moves: Callable[[list[Any], list[Any], list[int]], None] | None,
-        /,
-    ) -> None: ...
-    def clear(self) -> None: ...
-    def find(self, key: object, arrays: Any, dsts: Any, /) -> Taken | None: ...
-    def borrow(self, taken: Taken, loans: Loans, gathers: bool, /) -> list[int]: ...
-    def claim(self, taken: Taken, waits: bool, /) -> None: ...
+    def flatten(self, tree: Any, /) -> tuple[_Description, list[Any]]: ...
 
 class Event:
     def __init__(
@@ -132,28 +118,19 @@ class Event:
         src_ties: _Ties,
         dst_ties: _Ties,
         streams: Sequence[tuple[int, int, int]],
+        if_peer_side: bytes = b"",
         /,
     ) -> None: ...
     def supply(
         self, count: int, addresses: Sequence[int], streams: Sequence[tuple[int, int, int]], /
     ) -> None: ...
     def lend(self, peer: int, sources: bool, data: int, emptied: int, /) -> tuple[int, int]: ...
-    def bind_taken(
-        self,
-        timeout: float,
-        taken: Taken,
-        program: Program,
-        selections: _Selections,
-        pages: tuple[int, int, int],
-        if_peer_side: bytes,
-        /,
-    ) -> None: ...
     def connect(self, timeout: float, program: Program, /) -> None: ...
     def refuse(self, channels: _Channels, reason: str, /) -> None: ...
     def fail(self, code: int, message: str, /) -> None: ...
     def peer_side(self) -> bytes: ...
     # It gives up after 50 ms at most, so that signal handlers can run.
-    def wait(self, stage: int, seconds: float, /) -> bool | _Failure: ...
+    def wait(self, stage: int, seconds: float, /) -> bool | Failure: ...
     def cancel(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def expect_hand_back(self, addresses: Sequence[int], /) -> None: ...
@@ -171,7 +148,7 @@ class Session:
     ) -> None: ...
     @property
     def troubled(self) -> bool: ...
-    def check(self, channels: _Channels, tag: bytes, /) -> _Failure | None: ...
+    def check(self, channels: _Channels, tag: bytes, /) -> Failure | None: ...
     def collect(self, into: dict[int, int], /) -> bool: ...
     def next_notice(self) -> tuple[int, int, bytes]: ...
     def send_note(self, peer: int, note: bytes, /) -> None: ...

@@ -1,7 +1,6 @@
 """Callers and the background threads, held at the places where one could overtake another."""
 
 import logging
-import sys
 import threading
 import time
 from unittest import mock
@@ -23,7 +22,7 @@ from harness import (
     pointers,
 )
 from jax_xhost import _native
-from jax_xhost._memory import _cpu, _cuda, _staged
+from jax_xhost._memory import _backend
 from jax_xhost._runtime import _lifecycle, _session
 
 pytestmark = over(*DEFAULT, "link-nccl")
@@ -53,8 +52,8 @@ class SlowLoan:
 def stall_failures(me):
     """Stalls the thread that records the session's first failure."""
     session = me.link._session if me.link else _lifecycle.job()
-    stall, record = Stall(), session.record
-    session.record = lambda *args: (stall(), record(*args))[1]
+    stall, record = Stall(), session.failures.add
+    session.failures.add = lambda *args: (stall(), record(*args))[1]
     return stall
 
 
@@ -64,14 +63,14 @@ def test_a_source_is_free_once_its_send_is_seen_to_have_ended(pair, ending):
     def _(me):
         me.greet()
         values = pattern(MIB // 4)
-        for step in range(2):  # On CPU, the second is a repeat.
+        for step in range(2):
             src, dst = me.array(values, 0), me.zeros_like(values, 1)
             if me.rank == 1:
                 me.hear(f"sent {step}")
                 me.transfer(src, dst)
                 continue
             before, transfer, stall = pointers(src), me.start(src, dst), Stall()
-            transfer._loans.add(SlowLoan(stall), ())
+            transfer._turn.loans.add(SlowLoan(stall), ())
             me.tell(f"sent {step}")
             assert stall.begun.wait(30)
             assert getattr(transfer, ending, jax_xhost.synchronize)() is not False
@@ -89,7 +88,7 @@ def test_a_source_is_free_whoever_still_refers_to_its_loans(pair):
             me.transfer(src, dst)
             return
         before, transfer = pointers(src), me.start(src, dst)
-        _as_a_traceback_would = transfer._loans
+        _as_a_traceback_would = transfer._turn.loans
         me.tell("sent")
         transfer.wait()
         assert pointers(increment(src)) == before
@@ -178,26 +177,6 @@ def test_a_log_handler_may_wait_for_a_thread_that_asks_about_transfers(pair):
         me.barrier()
 
 
-@over("shm")
-def test_a_signal_handler_may_shut_down_while_a_transfer_is_being_released(pair):
-    @pair.run
-    def _(me):
-        me.greet()
-        if me.rank == 1:
-            me.hear("sent")
-            me.move(pattern(8)).wait()
-            jax_xhost.shutdown()
-            return
-        session = _lifecycle.job()
-        me.move(pattern(8))
-        with session.ending:
-            me.tell("sent")
-            frames = sys._current_frames
-            eventually(lambda: frames()[session._thread.ident].f_code.co_name == "_release")
-            jax_xhost.shutdown()
-        session._thread.join()
-
-
 @over("link", "link-nccl")
 @pytest.mark.parametrize("stage", ["flushing", "closed"])
 def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
@@ -218,9 +197,7 @@ def test_a_receive_that_close_overtakes_hands_its_destination_back(pair, stage):
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(jax_xhost.TransferError, match="closed") as caught,
             ):
-                for module in (_cpu, _cuda, _staged):
-                    backend = module.BACKEND._replace(claim=overtaken(module.BACKEND.claim))
-                    patch.setattr(module, "BACKEND", backend)
+                patch.setattr(_backend.CallMemory, "claim", overtaken(_backend.CallMemory.claim))
                 link.receive(me.array(values, 1)).result()
             assert_equal(caught.value.dsts, values)
         me.barrier()
@@ -266,7 +243,7 @@ def test_a_source_that_is_lent_cannot_be_consumed(pair):
         me.tell("paused")
         transfer = me.start(src, dst)
         if me.link:
-            eventually(lambda: transfer._event.bound)
+            eventually(lambda: transfer._turn.event.bound)
         with pytest.raises(ValueError, match="still being sent"):
             jax_xhost.recycle(src)
         sim.resume()

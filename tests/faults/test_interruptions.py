@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import pathlib
 import sys
 from unittest import mock
 
@@ -11,11 +12,11 @@ import pytest
 import jax_xhost
 from harness import assert_equal, eventually, over, pattern
 from jax_xhost._base import _abi
-from jax_xhost._link import _link
-from jax_xhost._runtime import _job, _lifecycle, _session, _start, _transfer, _turn
+from jax_xhost._runtime import _lifecycle
 
 FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
-FILES = {module.__file__ for module in (_job, _link, _session, _start, _transfer, _turn)}
+PACKAGE = pathlib.Path(jax_xhost.__file__).parent
+FILES = {str(path) for path in [*PACKAGE.glob("_runtime/*.py"), PACKAGE / "_link/_link.py"]}
 
 
 def interrupt(nth, function, *args, **options):
@@ -47,15 +48,15 @@ def core_is_receiving(session, tag):
 
 
 def is_kept(session, tag):
-    return any(transfer._tag == tag.encode() for transfer in list(session.pending.values()))
+    return any(turn.tag == tag.encode() for turn in list(session.pending.values()))
 
 
 @over("shm")
-@pytest.mark.parametrize("prepare", [lambda dst: dst, jax_xhost.recycle], ids=["repeat", "slot"])
+@pytest.mark.parametrize("prepare", [lambda dst: dst, jax_xhost.recycle], ids=["array", "slot"])
 def test_memory_that_the_core_has_taken_is_kept(pair, prepare):
     @pair.run
     def _(me):
-        me.move(FIRST).wait()
+        me.transfer(me.array(FIRST, 0), prepare(me.zeros_like(FIRST, 1)))
         if me.rank == 1:
             session, taken = _lifecycle.job(), 0
             for nth in itertools.count():
@@ -63,8 +64,9 @@ def test_memory_that_the_core_has_taken_is_kept(pair, prepare):
                 landed = interrupt(nth, me.start, me.array(FIRST, 0), dst, tag=tag)
                 assert is_kept(session, tag) == core_is_receiving(session, tag), nth
                 taken += is_kept(session, tag)
-                for transfer in list(session.pending.values()):
-                    assert transfer.cancel() is not None
+                for turn in list(session.pending.values()):
+                    assert turn.event.cancel()
+                    turn.advance()
                 if not landed:
                     break
             assert 1 < taken < nth
@@ -87,7 +89,7 @@ def test_no_report_is_lost(pair):
             with mock.patch.object(session, "reap"):
                 transfer = me.move(FIRST)
                 me.barrier()
-                eventually(lambda t=transfer: t._event.wait(_abi.RELEASED, 30) is True)
+                eventually(lambda t=transfer: t._turn.event.wait(_abi.RELEASED, 30) is True)
                 interrupt(nth, reap)
                 eventually(lambda: reap() or not session.pending)
 

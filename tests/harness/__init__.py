@@ -18,7 +18,7 @@ test with every process's traceback and output.
 Routes (`harness.routes`)
     Such a test runs once for each route: `shm`, `tcp`, `nccl` (on the simulated driver), and
     `link`, where the ranks form two separate jobs and `me.transfer` becomes `Link.send` on one side
-    and `Link.receive` on the other. Over `tcp`, even a first call takes the path of a repeated one.
+    and `Link.receive` on the other.
     `@over(...)` chooses other routes, and `pytest --transport=NAME` selects one; `cuda`, on real
     GPUs, runs only when asked for.
 

@@ -16,7 +16,6 @@ class Route:
     simulated: bool = False
     gpu: bool = False
     stripes: int | None = None
-    primed: bool = False  # a call that could be a repeat is one, even the first time
     staged: tuple[int, ...] = ()  # the ranks that are set to stage every array
     cpu_peer: bool = False  # only the first job has GPUs, real or simulated
     variables: tuple[tuple[str, str], ...] = ()  # of its processes' environment
@@ -54,8 +53,7 @@ ROUTES = {
     route.name: route
     for route in [
         Route("shm", "shm"),
-        # Repeats differ only above the engine and `tcp` only below it, so one route tries both.
-        Route("tcp", "tcp", primed=True),
+        Route("tcp", "tcp"),
         Route("tcp-striped", "tcp", stripes=3, like=("tcp",)),
         Route("nccl", "nccl", simulated=True),
         Route("link", "shm", link=True),

@@ -16,7 +16,7 @@ import jax
 import pytest
 
 import jax_xhost
-from harness import jitter, priming
+from harness import jitter
 from harness.member import Member
 from jax_xhost._base import _compat
 
@@ -29,7 +29,6 @@ _PR_SET_PDEATHSIG = 1
 
 def begin(me, route):
     me.route = route
-    priming.prime(route.primed)
     staging = "always" if me.rank in route.staged else "auto"
     jax_xhost.configure(transport=route.setting, timeout=TIMEOUT, staging=staging)
     if route.link and len(me.jobs) == 2:

@@ -71,7 +71,7 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
             me.hear("lends")
             fetch = end.fetch(blank(me, SHAPES))
             eventually(lambda: fetch.progress()[0] == BYTES * 7 // 8)
-            assert fetch._attempts.transfers[0]._session is not end._home.line.link._session
+            assert fetch._attempts.transfers[0]._turn.session is not end._home.line.link._session
             me.tell("midway")
             {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("moved on"))(2)
             me.tell("lost")

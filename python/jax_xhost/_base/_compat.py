@@ -32,7 +32,7 @@ def not_tracing() -> bool:
 array_signature = operator.attrgetter("aval", "_sharding", "_pjrt_layout", "_committed")
 
 # The same of a ShapeDtypeStruct. Its `format` would build two objects to give the layout.
-spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll")
+spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll", "weak_type")
 
 # Unbound, so that `map` runs over thousands of leaves without entering the interpreter.
 is_deleted: Callable[[Any], bool] = ArrayImpl.is_deleted
@@ -47,6 +47,10 @@ shards: Callable[[Any], list[Any]] = operator.attrgetter("_arrays")
 
 def local_devices(sharding: Sharding) -> Sequence[Any]:
     return sharding._addressable_device_assignment  # type: ignore[no-any-return,unused-ignore]
+
+
+def devices_in_order(sharding: Sharding) -> tuple[Any, ...]:
+    return tuple(sharding._device_assignment)
 
 
 def follows_current_mesh(spec: Any) -> bool:
@@ -65,6 +69,14 @@ def addresses(shards: Iterable[Any]) -> list[int]:
 def memory_of(array: Any) -> list[int]:
     """The addresses of a plain array's local shards."""
     return addresses(shards(array))
+
+
+def relabelled(array: Any, weak_type: bool, committed: bool) -> Any:
+    """A plain array on the same memory, with this weak type and commitment. Nothing is launched."""
+    if (array.aval.weak_type, array.committed) == (weak_type, committed):
+        return array
+    aval = array.aval.update(weak_type=weak_type)
+    return ArrayImpl(aval, array.sharding, shards(array), committed=committed, _skip_checks=True)
 
 
 def key_data(keys: Any) -> Any:
@@ -169,25 +181,18 @@ def register_ffi(name: str, capsule: object) -> None:
     jax.ffi.register_ffi_target(name, capsule, platform="CUDA")
 
 
-# While the `value` of each stays the same, so do `not_tracing` and `context_is_plain`.
-CONTEXT: list[Any] = [
-    _trace,
-    _axes,
-    config.disable_jit,
-    config.debug_nans,
-    config.debug_infs,
-    config.transfer_guard_host_to_device,
-    config.enable_x64,
-    vars(mesh).get("abstract_mesh_context_manager")
-    or vars(config)["abstract_mesh_context_manager"],
-]
+def current_mesh() -> jax.sharding.Mesh:
+    """The one that `jax.set_mesh` has set. It is empty if there is none."""
+    return mesh.get_concrete_mesh()
 
 
-def context_is_plain(wide: bool) -> bool:
+def _runs_plainly(wide: bool) -> bool:
+    """Whether the user's settings leave alone a program that does no arithmetic."""
     return not (
         config.disable_jit.value
         or config.debug_nans.value
         or config.debug_infs.value
+        or config.no_tracing.value
         or config.transfer_guard_host_to_device.value not in (None, "allow")
         or not mesh.get_abstract_mesh().empty
         or (wide and not config.enable_x64.value)
@@ -199,12 +204,19 @@ def plain_context(wide: bool = False) -> contextlib.AbstractContextManager[None]
 
     With `wide`, 64-bit arrays stay so, whatever the user's setting is now.
     """
-    return contextlib.nullcontext() if context_is_plain(wide) else _override(wide)
+    plain = (
+        _runs_plainly(wide)
+        and config.transfer_guard_device_to_host.value in (None, "allow")
+        and config.transfer_guard_device_to_device.value in (None, "allow")
+        and config.numpy_dtype_promotion.value == "standard"
+        and config.numpy_rank_promotion.value == "allow"
+    )
+    return contextlib.nullcontext() if plain else _override(wide)
 
 
 def call_plainly(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
-    """Calls it in a `plain_context`, without the cost of entering one that changes nothing."""
-    if context_is_plain(wide):
+    """Calls a program that does no arithmetic, at less cost than that of a `plain_context`."""
+    if _runs_plainly(wide):
         return program(*args)
     with _override(wide):
         return program(*args)
@@ -213,12 +225,24 @@ def call_plainly(program: Callable[..., Any], wide: bool, *args: Any) -> Any:
 @contextlib.contextmanager
 def _override(wide: bool) -> Iterator[None]:
     with (
+        running_under(None),
+        jax.enable_x64(wide or bool(config.enable_x64.value)),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def running_under(chosen: jax.sharding.Mesh | None) -> Iterator[None]:
+    """Sets this mesh, and turns off the settings that only say how or whether programs may run."""
+    with (
         jax.disable_jit(False),
         jax.debug_nans(False),
         jax.debug_infs(False),
-        jax.enable_x64(wide or bool(config.enable_x64.value)),
+        jax.no_tracing(False),
         jax.transfer_guard("allow"),
-        jax.set_mesh(None),
+        jax.set_mesh(chosen),
     ):
         yield
 

@@ -1,12 +1,9 @@
 """The errors of transfers that have started."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
+from jax_xhost import _native
 from jax_xhost._base import _abi
-
-# An error as the core gives it: code, message, peer, a cause that related errors share, and
-# whether that is a cancellation.
-Failure: TypeAlias = tuple[int, str, int, int, bool]
 
 
 class TransferError(RuntimeError):
@@ -21,6 +18,11 @@ class TransferError(RuntimeError):
     dsts: Any = None
     peer: int | str | None = None
     cancelled: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles without `dsts`, which are large, and which this process may hold no shard of."""
+        state = {name: value for name, value in vars(self).items() if name != "dsts"}
+        return type(self), self.args, state
 
 
 class MismatchError(TransferError):
@@ -42,10 +44,17 @@ _TYPES: dict[int, type[TransferError]] = {
 }
 
 
-def make_error(failure: Failure, peer: int | str | None, dsts: Any) -> TransferError:
-    message = f"{failure[1]} [link peer {peer}]" if isinstance(peer, str) else failure[1]
-    error = _TYPES.get(failure[0], TransferError)(message)
-    error.peer, error.dsts, error.cancelled = peer, dsts, failure[4]
+def make_error(
+    failure: _native.Failure, peer: int | str | None, dsts: Any, advice: str = ""
+) -> TransferError:
+    """`advice` is added to the errors that a disagreement between processes can cause."""
+    message = failure.message
+    if advice and failure.code in (_abi.MISMATCH, _abi.TIMEOUT):
+        message += f" {advice}"
+    if isinstance(peer, str):
+        message += f" [link peer {peer}]"
+    error = _TYPES.get(failure.code, TransferError)(message)
+    error.peer, error.dsts, error.cancelled = peer, dsts, failure.cancelled
     return error
 
 

@@ -21,6 +21,7 @@ from jax_xhost._link._line import STALL_SECONDS, Line
 from jax_xhost._link._shelf import Key, give_up
 from jax_xhost._link._subscription import Subscription
 from jax_xhost._link._wanted import Wanted
+from jax_xhost._runtime._call_transfer import takes_nccl, turn_of
 from jax_xhost._runtime._transfer import Transfer
 
 _BY_ONE_OF_US = "a process of this job cancelled the fetch"
@@ -82,7 +83,7 @@ class Attempts:
 
     def _abort(self) -> None:
         for transfer in self.transfers:
-            transfer._event.fail(_abi.CANCELLED, "the fetch was cancelled or starts again")
+            turn_of(transfer).event.fail(_abi.CANCELLED, "the fetch was cancelled or starts again")
 
     def _decide(self, own: Any, act: Any) -> Any:
         return self._consensus.decide(own, act, deadline_after(self._timeout))
@@ -200,7 +201,7 @@ class Attempts:
         finally:
             moved = sum(transfer.progress()[0] for transfer in self.transfers)
             # NCCL may have written more than it has reported.
-            unsure = any(t._call.ours.nccl and t._event.bound for t in self.transfers)
+            unsure = any(turn_of(t).event.bound and takes_nccl(t) for t in self.transfers)
             with self._changed:
                 self._touched |= bool(moved or unsure or not errors)
                 self._receiving = False
@@ -215,7 +216,7 @@ class Attempts:
             while not ended:
                 if errors or home.crew.ended:
                     self._abort()
-                ended = transfer._wait(_abi.ENDED, _BEAT) is not False
+                ended = turn_of(transfer).wait(_abi.ENDED, _BEAT) is not False
                 if time.monotonic() - at >= _BEAT and (line := home.line):
                     moved, at = sum(each.progress()[0] for each in self.transfers), time.monotonic()
                     if moved > reported:

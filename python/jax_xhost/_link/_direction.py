@@ -1,4 +1,4 @@
-"""The scope of calls on a link, where each job describes one side."""
+"""Calls on a link, where each job describes one side and plans once it has heard of the other."""
 
 import functools
 import math
@@ -8,98 +8,96 @@ from typing import Any
 import jax
 
 from jax_xhost._memory import _backends
-from jax_xhost._plan._halves import Planned, plan_halves
+from jax_xhost._plan import _halves
+from jax_xhost._plan._halves import Planned
 from jax_xhost._plan._plan import check_addable
-from jax_xhost._runtime._call import Call, Channels, Described, Options, parse_accumulate
-from jax_xhost._runtime._convert import converted
+from jax_xhost._runtime._call import Call, Channels, Signature
+from jax_xhost._runtime._prepared import PreparedCall
 from jax_xhost._runtime._session import Session
 from jax_xhost._tree import _description, _host
 from jax_xhost._tree._description import Description
-from jax_xhost._tree._flatten import flatten
-from jax_xhost._tree._rows import axis_of, parse_axes, parse_rows
+from jax_xhost._tree._rows import Rows, axis_of
 
 
 class Direction:
+    """The scope of a link's sends, or of its receives. Ranks are those of the link's session."""
+
     def __init__(self, sends: bool, session: Session, first_rank: int, peers: range) -> None:
-        self._sends, self._first_rank, self._peers = sends, first_rank, peers
-        self._here, self._encrypted = session.here, session.encrypted
-        # What is sent in the background is a snapshot already, which outlives the transfer.
-        self._gathers = sends and not session.listener
-        self._channels = [(peer, sends) for peer in peers]
-        own = range(first_rank, first_rank + jax.process_count())
-        self._receivers = frozenset(peers if sends else own)
+        self.session, self.sends, self.receives = session, sends, not sends
+        self.own_ranks, self.peers = range(first_rank, first_rank + jax.process_count()), peers
 
-    def describe(self, arrays: Any, dsts: Any, options: Options) -> Described:
-        src_index, dst_index, axis, accumulate, convert, budget = options
-        sends, accumulate = self._sends, parse_accumulate(accumulate)
-        tree, leaves = flatten(arrays, "arrays") if sends else flatten(dsts, "dsts")
-        stream, order, manifest = None, tuple[int, ...](), b""
-        if tree.places:
-            raise TypeError(
-                f"{tree.side.name(tree.places[0])} of dsts is a sharding or a device, but a link "
-                f"does not know the shapes; pass jax.ShapeDtypeStruct(shape, dtype, sharding=...)"
-            )
-        if convert is not None:
-            tree, leaves, stream, order = converted(convert, budget, tree, leaves)
-        if accumulate:
-            check_addable(tree.side)
-        axes = parse_axes(axis, tree)
-        rows = parse_rows(
-            src_index if sends else dst_index, "index", tree, axes, sends or accumulate
-        )
-        if sends and tree.side.host:
-            tree, leaves, manifest = _host.load(tree, leaves, 0)
-        side = _description.shifted(tree.side, self._first_rank)
-        ours = Description(
-            side,
-            rows,
-            axes,
-            accumulate,
-            order,
-            manifest,
-            _backends.takes_nccl(self._here, self._encrypted, tree.side),
-        )
-        call = Call(
-            tree if sends else None,
-            None if sends else tree,
-            self._channels,
-            _backends.choose(ours.nccl, tree.side),
-            (0, 0),
-            self._gathers and bool(rows.owners) and not stream,
-            ours,
-            None,
-            _description.encode(ours, self._here.rank == self._first_rank),
-            functools.partial(self._hear, ours),
-            _local_bytes(ours),
-        )
-        return (call, leaves, [], stream) if sends else (call, [], leaves, None)
+    def prepare(self, signature: Signature) -> PreparedCall:
+        return _LinkCall(self, signature)
 
-    def _hear(self, ours: Description, text: bytes) -> Callable[[bool], Planned]:
-        theirs = _description.decode(text, self._peers)
-        src, dst = (ours, theirs) if self._sends else (theirs, ours)
+    def channels(self, arrays: Any = None, dsts: Any = None) -> Channels:
+        return [(peer, self.sends) for peer in self.peers]
+
+    def hear(self, ours: Description, text: bytes) -> Callable[[bool], Planned]:
+        """Reads the other job's description, and returns the function that plans with it."""
+        theirs = _description.decode(text, self.peers)
+        src, dst = (ours, theirs) if self.sends else (theirs, ours)
         entries = _host.read_manifest(src.manifest) if src.side.host else []
-        if src.side.host and not self._sends:
-            src = src._replace(side=_host.with_types(src.side, entries, self._peers[0], False))
-        return lambda gathers: plan_halves(src, dst, self._here, gathers, entries, self._receivers)
+        if src.side.host and self.receives:
+            src = src._replace(side=_host.with_types(src.side, entries, self.peers[0], False))
+        receivers = frozenset(self.peers if self.sends else self.own_ranks)
 
-    def channels(self, arrays: Any, dsts: Any) -> Channels:
-        return self._channels
+        def plan(gathers: bool) -> Planned:
+            outline = _halves.outline(src, dst, self.session.here, gathers, receivers)
+            return outline.fill(src.rows, dst.rows, entries)
 
-    def voters(self, call: Call) -> frozenset[int]:
-        return frozenset(range(jax.process_count()))
+        return plan
 
 
-def _local_bytes(ours: Description) -> int:
-    """An estimate, for `progress()` before there is a plan."""
-    if not ours.rows.owners:
-        return ours.side.local_bytes
-    total = 0
-    for i, leaf in enumerate(ours.side.leaves):
-        size, rows = (
-            math.prod(leaf.shard_shape) * len(leaf.devices) * leaf.bits // 8,
-            ours.rows.of(i),
+class _LinkCall(PreparedCall):
+    def __init__(self, direction: Direction, signature: Signature) -> None:
+        session, sends, tree = direction.session, direction.sends, signature.src or signature.dst
+        assert tree is not None
+        if signature.accumulate:
+            check_addable(tree.side)
+        self._ours = ours = Description(
+            side=_description.on_link(tree, direction.own_ranks, sends),
+            rows=Rows(signature.src_owners or signature.dst_owners),
+            axes=signature.axes,
+            accumulate=signature.accumulate,
+            order=signature.order,
+            nccl=_backends.takes_nccl(
+                signature.staging, session.here, session.encrypted, tree.side
+            ),
         )
-        if size and rows is not None:
-            size = size * len(rows) // leaf.shape[axis_of(ours.axes, i) % leaf.ndim]
-        total += size
-    return total
+        # What is sent in the background is a snapshot already, which outlives the transfer.
+        gathers = bool(signature.src_owners) and not signature.streamed and not session.listener
+        src, dst = (ours, None) if sends else (None, ours)
+        super().__init__(session, signature, src, dst, gathers)
+
+        self._direction = direction
+        self.channels = direction.channels()
+        self.voters = frozenset(range(len(direction.own_ranks)))
+        self._speaks = session.here.rank == direction.own_ranks[0]  # For the host leaves.
+        self._announcement = _description.encode(ours, self._speaks)
+        self._hear = functools.partial(direction.hear, ours)
+
+    def plan(self, call: Call) -> None:
+        return None
+
+    def announce(self, call: Call) -> bytes:
+        ours = self._described(call)
+        return self._announcement if ours is self._ours else _description.encode(ours, self._speaks)
+
+    def listener(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
+        ours = self._described(call)
+        return self._hear if ours is self._ours else functools.partial(self._direction.hear, ours)
+
+    def estimate(self, call: Call) -> int:
+        side, rows = self._ours.side, call.src_rows if self._direction.sends else call.dst_rows
+        if not rows.owners:
+            return side.local_bytes
+        total = 0
+        for i, leaf in enumerate(side.leaves):
+            size = math.prod(leaf.shard_shape) * len(leaf.devices) * leaf.bits // 8
+            if size and (chosen := rows.of(i)) is not None:
+                size = size * len(chosen) // leaf.shape[axis_of(self._ours.axes, i) % leaf.ndim]
+            total += size
+        return total
+
+    def _described(self, call: Call) -> Description:
+        return self.sent(call) or self.received(call) or self._ours

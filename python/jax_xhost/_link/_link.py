@@ -1,5 +1,7 @@
 """Transfers between two separate jobs."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,8 +11,9 @@ from jax_xhost._base import _compat
 from jax_xhost._link._direction import Direction
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, Options
+from jax_xhost._runtime._call_transfer import turn_of
 from jax_xhost._runtime._session import Session
-from jax_xhost._runtime._start import start
+from jax_xhost._runtime._start import start, start_in_span
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree import _trees
 from jax_xhost._tree._rows import Axis, Index
@@ -20,13 +23,17 @@ class Link:
     """A connection to another job, from `connect` or `Listener.accept`.
 
     Every process of both jobs makes every call, whether or not it holds a shard. Neither job needs
-    to know the other's shardings.
+    to know the other's shardings. A link that is dropped closes once its transfers have ended.
     """
 
     def __init__(self, session: Session, first_rank: int, peers: range) -> None:
         self._session, self._peers = session, peers
         self._outward = Direction(True, session, first_rank, peers)
         self._inward = Direction(False, session, first_rank, peers)
+        if not session.listener:  # A session that works in the background has another owner.
+            # The garbage collector may run under any lock, so the closing is left to a worker.
+            close = functools.partial(session.close, flush=True)
+            weakref.finalize(self, session.workers.submit, close).atexit = False
 
     @property
     def peer(self) -> str:
@@ -54,7 +61,7 @@ class Link:
         With `convert` it sends that function's result, and waits for the peer whenever `budget`
         bytes of that are on one device.
         """
-        options = index, None, axis, False, convert, budget
+        options = Options(index, None, axis, False, convert, budget)
         return self._start("send", self._outward, arrays, None, options, tag, timeout)
 
     def receive(
@@ -69,7 +76,7 @@ class Link:
         timeout: float | None = None,
     ) -> Transfer:
         """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
-        options = None, index, axis, accumulate, None, budget
+        options = Options(None, index, axis, accumulate, None, budget)
         return self._start("receive", self._inward, None, dsts, options, tag, timeout)
 
     def close(self) -> None:
@@ -101,8 +108,7 @@ class Link:
         _lifecycle.refuse_if_forked()
         if self._session.closed:
             raise ValueError("this link is closed; connect again")
-        args = self._session, scope, arrays, dsts, options, tag, timeout, None, False
-        if not TraceAnnotation.is_enabled():
-            return start(*args)
-        with TraceAnnotation(f"jax_xhost.{name}"):
-            return start(*args)
+        begin = functools.partial(start_in_span, name) if TraceAnnotation.is_enabled() else start
+        transfer = begin(scope, arrays, dsts, options, tag, timeout)
+        turn_of(transfer).loans.add(self, ())  # This keeps the link open until the transfer ends.
+        return transfer

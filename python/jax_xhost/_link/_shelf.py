@@ -11,7 +11,7 @@ import jax
 from jax_xhost._base import _abi
 from jax_xhost._base._errors import printable
 from jax_xhost._link._link import Link
-from jax_xhost._runtime._transfer import Transfer
+from jax_xhost._runtime._call_transfer import turn_of
 from jax_xhost._runtime._turn import Turn
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._leaf import name_of
@@ -34,14 +34,14 @@ class Part:
 class _Version:
     leaves: dict[str, Any] = dataclasses.field(default_factory=dict)  # By path, as they come.
     whole: bool = False
-    sends: list[Transfer] = dataclasses.field(default_factory=list)
+    sends: list[Turn] = dataclasses.field(default_factory=list)
     starting: threading.Lock = dataclasses.field(default_factory=threading.Lock)  # Guards `sends`.
 
 
 def give_up(link: Link, tag: str, sends: bool, code: int, why: str) -> None:
     """Fails the tag's channels, so that no process of either job goes on waiting for this one."""
     with contextlib.suppress(ValueError):  # The link has closed.
-        event = Turn(link._session, tag.encode(), None, False)._event
+        event = Turn(link._session, tag.encode()).event
         event.take_turn(math.inf, (0, 0), [(peer, sends) for peer in link._peers], False, b"", 0)
         event.fail(code, why)
 
@@ -75,9 +75,9 @@ class Shelf:
             self._changed.notify_all()
         with version.starting:
             for send in version.sends:
-                send._event.fail(_abi.CANCELLED, _WITHDRAWN)
+                send.event.fail(_abi.CANCELLED, _WITHDRAWN)
         for send in version.sends:
-            send._outwait()
+            send.wait_until_released()
         leaves, version.leaves, version.sends = version.leaves, {}, []
         return leaves
 
@@ -141,5 +141,6 @@ class Shelf:
             send = link.send(
                 leaves, index=part.index, axis=part.axis, budget=budget, tag=tag, timeout=timeout
             )
-            version.sends = [*(s for s in version.sends if s._id in s._session.pending), send]
+            version.sends = [s for s in version.sends if s.number in s.session.pending]
+            version.sends.append(turn_of(send))
         return True

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import threading
 import time
 import weakref
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _compat, _settings
-from jax_xhost._base._errors import Failure, TransferError, TransferTimeout, reason_of
+from jax_xhost._base._errors import TransferError, TransferTimeout, reason_of
 from jax_xhost._base._settings import logger
 from jax_xhost._link import _line
 from jax_xhost._link._attempts import Attempts
@@ -24,6 +23,7 @@ from jax_xhost._link._wanted import Wanted
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
 from jax_xhost._runtime._transfer import Transfer
+from jax_xhost._runtime._vote import unanimous
 from jax_xhost._tree import _trees
 from jax_xhost._tree._rows import Axis, Index
 
@@ -71,13 +71,10 @@ class Fetch(Transfer):
         with contextlib.suppress(ValueError):
             _lifecycle.waits.remove(self.wait)
 
-    def _wait(self, stage: int, seconds: float = math.inf) -> bool | Failure:
-        return self._ended.wait(min(seconds, threading.TIMEOUT_MAX))
-
-    def _await(self, stage: int, seconds: float = math.inf) -> bool:
+    def _wait_until_ended(self, seconds: float) -> bool:
         self._waiters += 1
         try:
-            ended = self._wait(stage, seconds) is True
+            ended = self._ended.wait(min(seconds, threading.TIMEOUT_MAX))
         finally:
             self._waiters -= 1
         if ended and self._failure:
@@ -85,18 +82,18 @@ class Fetch(Transfer):
             raise self._failure
         return ended
 
-    def _advance(self) -> None:
-        """Its thread does that."""
-
     def result(self, *, timeout: float | None = None) -> Any:
         self.wait(timeout=timeout)
         return self._wanted.tree(whole=True)
 
-    def done(self, *, everywhere: bool = False) -> bool:
-        ended = self._ended.is_set()
-        if not everywhere:
-            return ended
-        return self._vote(ended, frozenset(range(jax.process_count())), self._tag)
+    def _has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    def _has_ended_everywhere(self, ended_here: bool) -> bool:
+        if not self._done_everywhere:
+            voters = frozenset(range(jax.process_count()))
+            self._done_everywhere = unanimous(ended_here, voters, self._tag)
+        return self._done_everywhere
 
     def progress(self) -> tuple[int, int]:
         """Of the latest attempt, so it goes back when the fetch starts again."""

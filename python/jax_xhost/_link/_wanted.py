@@ -8,10 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_xhost._memory import _aliasing, _backends
-from jax_xhost._memory._backend import Destinations
-from jax_xhost._runtime._recycle import slot_of
-from jax_xhost._runtime._session import reap_all
+from jax_xhost._memory import _aliasing
+from jax_xhost._runtime._recycle import claim_ahead, locate_destinations, slot_of
 from jax_xhost._tree import _rows
 from jax_xhost._tree._flatten import flatten
 
@@ -38,12 +36,10 @@ class Wanted:
         self._tree = tree
         if tree.places:
             raise TypeError(
-                f"{tree.side.name(tree.places[0])} of dsts is a sharding or a device; pass "
+                f"{tree.side.name(min(tree.places))} of dsts is a sharding or a device; pass "
                 f"jax.ShapeDtypeStruct(shape, dtype, sharding=...), as from subscriber.specs()"
             )
-        reap_all()  # A source whose send has ended is no longer borrowed.
-        _, held, _ = _backends.find_memory(None, [], tree, leaves)
-        assert held is not None
+        held = locate_destinations(tree, leaves)
         self._first = dict(held.ties)
         self._members = self._cut()
         self.paths, self.indexed = tree.side.paths, index is not None
@@ -53,9 +49,8 @@ class Wanted:
         for i, first in held.ties if index is not None else ():
             if self._entries(i, index, axis) != self._entries(first, index, axis):
                 raise _aliasing.tied_indices_differ(tree.side, first, i)
-        _backends.check_not_lent(held)
         self._given = leaves
-        self._leaves = list(Destinations(held).leaves())
+        self._leaves = list(claim_ahead(held))
 
     def _entries(self, i: int, index: Mapping[str, Any], axis: Any) -> Any:
         """Equal for leaves that ask for the same entries of what is published."""

@@ -9,7 +9,7 @@ from jax_xhost._tree._leaf import Side
 from jax_xhost._tree._rows import axis_of
 from jax_xhost._tree._trees import SPEC, Tree
 
-Ties: TypeAlias = Sequence[tuple[int, int]]  # (leaf, the first leaf that is the same)
+Ties: TypeAlias = tuple[tuple[int, int], ...]  # (leaf, the first leaf that is the same)
 
 
 def _identities(tree: Tree, leaves: list[Any]) -> Iterator[tuple[Any, list[int]]]:
@@ -24,7 +24,7 @@ def source_ties(tree: Tree, leaves: list[Any]) -> Ties:
     firsts: dict[Any, int] = {}
     identities = (identity for identity, _ in _identities(tree, leaves))
     pairs = [(i, firsts.setdefault(identity, i)) for i, identity in enumerate(identities)]
-    return [(i, first) for i, first in pairs if i != first and tree.side.leaves[i].devices]
+    return tuple((i, first) for i, first in pairs if i != first and tree.side.leaves[i].devices)
 
 
 def destination_ties(
@@ -57,7 +57,7 @@ def destination_ties(
                 f"give each its own, as with jnp.copy. For tied weights, pass the same source "
                 f"object and the same destination object for both."
             )
-    return ties
+    return tuple(ties)
 
 
 def _entries(described: Description, i: int) -> Hashable:
@@ -74,7 +74,7 @@ def with_equal_indices(ties: Ties, sources: Description) -> Ties:
         return ties
     firsts = {(first, _entries(sources, first)): first for _, first in ties}
     pairs = [(i, firsts.setdefault((first, _entries(sources, i)), i)) for i, first in ties]
-    return [(i, first) for i, first in pairs if i != first]
+    return tuple((i, first) for i, first in pairs if i != first)
 
 
 def check_tied_indices(ties: Ties, described: Description) -> None:
@@ -93,6 +93,8 @@ def tied_indices_differ(side: Side, first: int, second: int) -> ValueError:
 
 def check_apart(dst: Tree, dsts: list[Any], src: Tree, sources: list[Any]) -> None:
     """For sources that are read by a program, after the destinations have been consumed."""
+    if not (src.side.held and dst.side.held):
+        return
     read = set(_compat.addresses(src.held_shards(sources)))
     for i, (_, memory) in enumerate(_identities(dst, dsts)):
         if read.intersection(memory):
@@ -100,10 +102,3 @@ def check_apart(dst: Tree, dsts: list[Any], src: Tree, sources: list[Any]) -> No
                 f"{dst.side.name(i)} of dsts shares memory with a leaf of arrays, which convert "
                 f"would read too late; give it its own, as with jnp.copy or reserve"
             )
-
-
-def any_shared(addresses: list[int], dsts: list[Any]) -> bool:
-    """A quick test of whether there can be ties or errors to find."""
-    return len(set(addresses)) < len(addresses) or (
-        len(dsts) > 1 and len(set(map(id, dsts))) < len(dsts)
-    )

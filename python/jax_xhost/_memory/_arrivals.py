@@ -1,14 +1,16 @@
 """Destinations among which are host leaves, whose types are known only with the plan."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jax_xhost import _native
-from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held
+from jax_xhost._memory._destinations import Destinations, Exposed
+from jax_xhost._memory._fence import Fence
+from jax_xhost._memory._held import Held, locate
 from jax_xhost._plan._halves import Planned
 from jax_xhost._tree import _placement
 from jax_xhost._tree._flatten import flatten
@@ -22,8 +24,11 @@ MAX_EXTRA_BYTES = 256 << 20
 class Arrivals:
     """NumPy values arrive in arrays on this process's first device, and are read from there."""
 
-    def __init__(self, core: Core, backend: Backend, held: Held, claimed: Destinations) -> None:
-        self._core, self._backend, self._tree, self._claimed = core, backend, held.tree, claimed
+    def __init__(
+        self, held: Held, claimed: Destinations, claim: Callable[[Held, Fence], Destinations]
+    ) -> None:
+        """`claim` is the backend's, for the arrays that the NumPy values turn out to need."""
+        self._tree, self._claimed, self._claim = held.tree, claimed, claim
         own = (held.leaves[i] for i in held.tree.side.host)
         self._room = MAX_EXTRA_BYTES + sum(x.nbytes for x in own if isinstance(x, np.ndarray))
         self._values: dict[int, Any] = {}
@@ -32,16 +37,16 @@ class Arrivals:
         self.ties, self.as_they_are = claimed.ties, claimed.as_they_are
 
     def expose(self, planned: Planned) -> Exposed:
-        """The first answer stands."""
-        addresses, streams = self._claimed.expose(planned.plan, planned.pages)
+        """Where the core is to write them. Asking again gives the same answer."""
+        addresses, streams = self._claimed.expose(planned)
         for members, arrays in self.parts(planned)[1:]:
-            more, more_streams = arrays.expose(planned.plan.part(tuple(members)), planned.pages)
+            more, more_streams = arrays.expose(planned.part(tuple(members)))
             addresses, streams = [*addresses, *more], [*streams, *more_streams]
         return addresses, streams
 
     def parts(self, planned: Planned) -> list[tuple[Sequence[int], Destinations]]:
         """The arrays that are written, each group with the leaves that it stands for."""
-        _, _, side, arrivals = planned
+        side, arrivals = planned.dst, planned.arrivals
         claimed = (range(len(side.leaves)), self._claimed)
         if arrivals is None:
             return [claimed]
@@ -67,7 +72,8 @@ class Arrivals:
             )
             for i, kind in self._types.items()
         }
-        arrays = self._backend.claim(self._core, Held(*flatten(specs, "dsts"), [], [], ()))
+        tree, leaves = flatten(specs, "dsts")
+        arrays = self._claim(locate(tree, leaves), Fence(tree))
         self._arrays = self._arrays or arrays
         return [claimed, (tuple(self._types), self._arrays)]
 

@@ -1,20 +1,39 @@
-"""What a kind of memory must do for a call: borrow, claim, expose and hand back."""
+"""The interface of a backend: what one kind of memory does for a call.
+
+A backend is a subclass of `CallMemory`. One instance holds the memory of one call, and is asked to:
+
+1. `borrow` the sources, batch by batch. A plain call has one batch.
+2. `claim` the destinations.
+3. `bind` both to the call's turn in the core, once there is a plan.
+
+To add a backend, write a `Sources` and a `Destinations` for its memory. Make them in a subclass of
+`CallMemory`, or of `DeviceMemory` if the core cannot address that memory, and have
+`_backends.choose` return it.
+"""
 
 import abc
+import contextlib
+import dataclasses
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from jax_xhost import _native
-from jax_xhost._memory import _fence
+from jax_xhost._base import _abi
+from jax_xhost._base._workers import Workers
 from jax_xhost._memory._aliasing import Ties
-from jax_xhost._plan._pages import Pages
-from jax_xhost._plan._plan import Plan
+from jax_xhost._memory._arrivals import Arrivals
+from jax_xhost._memory._destinations import Destinations, Exposed
+from jax_xhost._memory._fence import Fence
+from jax_xhost._memory._held import Held
+from jax_xhost._plan._halves import Planned
 from jax_xhost._tree._description import Description
+from jax_xhost._tree._leaf import subset
 from jax_xhost._tree._tiling import Place
 from jax_xhost._tree._trees import Tree
 
-# The address of each of a plan's buffers, and the streams that the transfer must wait for.
-Exposed: TypeAlias = tuple[Sequence[int], Sequence[tuple[int, int, int]]]
+# Waits so many seconds for a stage of the call: True, False if it has not come, or the failure.
+Wait: TypeAlias = Callable[[int, float], bool | _native.Failure]
 
 
 class Core(Protocol):
@@ -22,84 +41,177 @@ class Core(Protocol):
 
     native: _native.Session
     here: Place
+    workers: Workers
 
 
-class Held(NamedTuple):
-    """One side of a call, as far as this process holds it."""
+@dataclasses.dataclass(frozen=True, slots=True)
+class Terms:
+    """What a backend needs to know that is the same for every call with one signature."""
 
-    tree: Tree
-    leaves: list[Any]
-    shards: list[Any]
-    addresses: list[int]  # Of the shards.
-    ties: Ties
+    core: Core
+    marks: tuple[int, int]  # The sides of the call's JaxXhost_Origin.
+    budget: float
+    gathers: bool  # Whether the sources are to be read during the call, and no later.
+    streamed: bool  # Whether batches of sources may follow after the call is bound.
 
 
 class Sources(abc.ABC):
-    """Borrowed sources. What keeps them intact goes into `loans`, which the transfer ends."""
+    """One batch of borrowed sources. What keeps them intact goes into `loans`."""
 
-    __slots__ = ("_core", "_loans", "_tree", "gathers", "ties")
+    __slots__ = ("_core", "_loans", "_tree", "gathers", "members")
 
-    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
-        self._core, self._tree, self.ties, self._loans = core, held.tree, held.ties, loans
-        self.gathers = gathers  # Whether they are to be read while they are bound, and no later.
+    def __init__(
+        self,
+        core: Core,
+        held: Held,
+        members: tuple[int, ...] | None,
+        gathers: bool,
+        loans: _native.Loans,
+    ) -> None:
+        self._core, self._tree, self._loans = core, held.tree, loans
+        self.members = members  # Which of the call's leaves these are. None for all of them.
+        self.gathers = gathers  # Whether they must be read while they are bound, and no later.
+
+    def detach(self, sent: Description) -> None:
+        """Makes them safe to read after the call has returned, by copying what is not borrowed."""
+        self._detach(sent if self.members is None else Description(subset(sent.side, self.members)))
 
     @abc.abstractmethod
-    def detach(self, description: Description) -> None:
-        """The caller returns before there is a plan, so what cannot be borrowed must be copied."""
+    def _detach(self, own: Description) -> None:
+        """The same, given the description of this batch alone."""
 
     @abc.abstractmethod
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
-        """The first answer stands."""
+    def expose(self, planned: Planned) -> Exposed:
+        """Where the core is to read them. Asking again gives the same answer."""
 
 
-class Destinations:
-    """Claimed destinations, from the fence until they are handed back."""
+class CallMemory(abc.ABC):
+    """The memory of one call. By default, the core reads and writes it by its addresses.
 
-    __slots__ = ("_addresses", "_arrays", "_tree", "collect", "ties")
+    Any thread may bind a call, and a signal handler may interrupt one that is doing so and bind it
+    too. So `bind` and `supply` are harmless when they are repeated.
+    """
 
-    def __init__(self, held: Held, wait: bool = False) -> None:
-        """With `wait`, it returns when earlier computations have finished with the memory."""
-        tree, leaves, _, before, ties = held
-        self._tree, self.ties = tree, ties
-        self._arrays, self._addresses = leaves, before
-        # If programs write them: stops that, and gives the leaves that have been written.
-        self.collect: Callable[[], dict[int, Any]] | None = None
-        if not tree.all_remote_arrays:
-            fence = _fence.fence_for(tree, leaves, ties)
-            self._arrays, self._addresses = fence.consume(leaves, before)
-            if wait:
-                fence.wait(self._arrays)
+    # Whether a destination that is still being sent can be claimed all the same, as a copy.
+    can_copy_lent: ClassVar[bool]
+    # Whether `bind` leaves the memory as it is, so that it can be tried with a guessed plan.
+    can_bind_ahead: ClassVar[bool]
 
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
-        """The first answer stands."""
-        return self._addresses, ()
+    __slots__ = (
+        "_event",
+        "_lock",
+        "_planned",
+        "_released",
+        "_sent",
+        "_terms",
+        "batches",
+        "destinations",
+        "source_ties",
+    )
 
-    def array(self, i: int) -> Any:
-        return self._arrays[i]
+    def __init__(
+        self,
+        terms: Terms,
+        event: _native.Event,
+        sent: Description | None,
+        planned: Planned | None,
+    ) -> None:
+        """`sent` describes the sources, if there are any. `planned` is None until it is known."""
+        self._terms, self._event, self._sent, self._planned = terms, event, sent, planned
+        self._lock = threading.RLock()  # Held to supply batches, which must go in order.
+        self.batches: list[Sources] = []  # A batch of a stream leaves it once it is supplied.
+        self.source_ties: Ties = ()
+        self._released = False
+        self.destinations: Destinations | Arrivals | None = None
 
-    def leaves(self) -> list[Any]:
-        if self.collect:
-            for i, array in self.collect().items():
-                self._arrays[i] = array
-        return _fence.wrap(self._tree, self._arrays, self.ties)
+    @classmethod  # noqa: B027
+    def warm_up(cls, core: Core, tree: Tree, leaves: list[Any]) -> None:
+        """Compiles and loads what these destinations need beyond their fence."""
 
-    def as_they_are(self) -> Any:
-        return self._tree.unflatten(self.leaves())
+    @abc.abstractmethod
+    def borrow(
+        self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
+    ) -> None:
+        """Adds a batch to `batches`. It was `given` by the user, or else made by us."""
 
-    def hand_back(self, event: _native.Event) -> Any:
-        """The result, once the event has reached RECEIVED."""
-        return self.as_they_are()
+    @abc.abstractmethod
+    def _claim(self, held: Held, fence: Fence) -> Destinations:
+        """Consumes these arrays, and returns them in a state in which the core may write them."""
 
+    def claim(self, held: Held, fence: Fence) -> None:
+        claimed = self._claim(held, fence)
+        self.destinations = Arrivals(held, claimed, self._claim) if held.tree.side.host else claimed
 
-class Backend(NamedTuple):
-    borrow: Callable[[Core, Held, bool, _native.Loans], Sources]
-    claim: Callable[[Core, Held], Destinations]
-    warm_up: Callable[[Core, Tree, list[Any]], None]  # Given the destinations.
-    # Whether the core can address its memory, and an array that is still being sent can be claimed,
-    # by a copy. Other memory goes by NCCL if the plan says so, and is staged if not.
-    host: bool
-    # Sources below this share of the budget are copied at the call, where no loan can keep them.
-    copied_share: float = 0
+    @property
+    def gathers(self) -> bool:
+        """Whether the plan must have the sources read at the moment when they are bound."""
+        return self._terms.gathers and any(sources.gathers for sources in self.batches)
 
-    def copies(self, held: Held, budget: float) -> bool:
-        return bool(self.copied_share) and held.tree.side.local_bytes <= self.copied_share * budget
+    @property
+    def streamed(self) -> bool:
+        return self._terms.streamed
+
+    def detach(self) -> None:
+        """For when the caller returns before there is a plan."""
+        for sources in self.batches.copy():
+            assert self._sent is not None
+            sources.detach(self._sent)
+
+    def bind(self, planned: Planned, timeout: float, if_peer_side: bytes = b"") -> None:
+        """Gives the core the plan and the memory. This takes the turn too, unless it is taken.
+
+        With `if_peer_side`, the plan is a guess: the core uses it only if the peers say just that.
+        """
+        batches = self.batches  # Taken first, since a signal handler may release it at any point.
+        if self._released:
+            return
+        read: Sequence[int] | None = ()
+        streams: Sequence[tuple[int, int, int]] = ()
+        if self._terms.streamed:
+            read = None  # The core is to wait for `supply`.
+        elif batches:
+            read, streams = batches[0].expose(planned)
+        written: Sequence[int] = ()
+        ties: Ties = ()
+        if (destinations := self.destinations) is not None:
+            (written, after_fence), ties = destinations.expose(planned), destinations.ties
+            if after_fence:
+                streams = *streams, *after_fence
+        self._planned, (selections, claims) = planned, planned.pages
+        self._event.bind(
+            timeout,
+            self._terms.marks,
+            planned.plan.program,
+            read,
+            written,
+            selections,
+            claims,
+            self.source_ties,
+            ties,
+            streams,
+            if_peer_side,
+        )
+
+    def supply(self) -> None:
+        """Gives the core the batches of a stream that wait, if the call is bound."""
+        with self._lock:
+            while self._terms.streamed and self._event.bound and (waiting := self.batches[:1]):
+                self._supply(waiting[0])
+                with contextlib.suppress(ValueError):  # A signal handler may have done this.
+                    self.batches.remove(waiting[0])
+
+    def _supply(self, sources: Sources) -> None:
+        assert self._planned is not None and sources.members is not None
+        position = self._planned.plan.first_sources[sources.members[0]]
+        self._event.supply(position, *sources.expose(self._planned))
+
+    def drain(self, wait: Wait, seconds: float) -> bool:
+        """Whether the batches supplied so far have left, or never will, within so many seconds."""
+        return wait(_abi.DRAINED, seconds) is not False
+
+    def advance(self) -> None:  # noqa: B027
+        """Called whenever the core may have news of the call."""
+
+    def release(self) -> None:
+        """The core has let go of everything. Only the destinations are still needed."""
+        self._released, self.batches = True, []

@@ -8,36 +8,62 @@ import numpy as np
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
-from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held, Sources
-from jax_xhost._plan._pages import Pages
-from jax_xhost._plan._plan import Plan, plan_call
+from jax_xhost._memory._backend import CallMemory, Core, Sources
+from jax_xhost._memory._destinations import Destinations, Exposed
+from jax_xhost._memory._fence import Fence
+from jax_xhost._memory._held import Held
+from jax_xhost._plan._halves import Planned
+from jax_xhost._plan._plan import plan_call
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import subset
 
 _MAP_NORESERVE = 0x4000
 
 
+class CpuMemory(CallMemory):
+    __slots__ = ()
+    can_copy_lent = True
+    can_bind_ahead = True
+
+    def borrow(
+        self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
+    ) -> None:
+        self.batches.append(_Sources(self._terms.core, held, members, self._terms.gathers, loans))
+
+    def _claim(self, held: Held, fence: Fence) -> Destinations:
+        return Destinations(held, fence, True)
+
+
 class _Sources(Sources):
     __slots__ = ("_addresses",)
 
-    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
+    def __init__(
+        self,
+        core: Core,
+        held: Held,
+        members: tuple[int, ...] | None,
+        gathers: bool,
+        loans: _native.Loans,
+    ) -> None:
         """Waits for the sources to be computed, and raises if that failed."""
-        super().__init__(core, held, gathers, loans)
+        Sources.__init__(self, core, held, members, gathers, loans)
         side, shards, lent = held.tree.side, held.shards, held.addresses
         self._addresses = lent
         if gathers or not side.borrowable:
             for shard in shards:
                 shard.block_until_ready()
-            kept = [leaf.borrowable and not gathers for leaf in side.leaves for _ in leaf.devices]
+            if gathers:
+                return
+            kept = [leaf.borrowable for leaf in side.leaves for _ in leaf.devices]
             shards, lent = (list(itertools.compress(each, kept)) for each in (shards, lent))
         loans.add(_compat.borrow_on_host(shards), lent)
 
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+    def expose(self, planned: Planned) -> Exposed:
         return self._addresses, ()
 
-    def detach(self, description: Description) -> None:
+    def _detach(self, own: Description) -> None:
         """A copy has its shard's size and layout, but only written pages become resident."""
-        side, (owners, indices), axes = description[:3]
+        side, (owners, indices), axes = own.side, own.rows, own.axes
         members = tuple(i for i in side.held if self.gathers or not side.leaves[i].borrowable)
         if not members:
             return
@@ -74,15 +100,7 @@ def _outlast(event: _native.Event) -> None:
     try:
         while event.started and (outcome := event.wait(_abi.RELEASED, math.inf)) is not True:
             if outcome:
-                raise RuntimeError(outcome[1])
+                raise RuntimeError(outcome.message)
     finally:
         while event.started and event.wait(_abi.RELEASED, math.inf) is False:
             pass
-
-
-BACKEND = Backend(
-    borrow=_Sources,
-    claim=lambda core, held: Destinations(held, wait=True),
-    warm_up=lambda core, tree, leaves: None,
-    host=True,
-)

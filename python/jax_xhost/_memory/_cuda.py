@@ -12,9 +12,14 @@ import jax
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
 from jax_xhost._memory import _fence, _packing
-from jax_xhost._memory._backend import Backend, Core, Destinations, Exposed, Held
+from jax_xhost._memory._backend import Core
+from jax_xhost._memory._destinations import Destinations, Exposed
+from jax_xhost._memory._device import DeviceMemory
+from jax_xhost._memory._fence import Fence
+from jax_xhost._memory._held import Held
 from jax_xhost._memory._packing import Box
 from jax_xhost._memory._shards import DeviceSources, box_of, plain_shards
+from jax_xhost._plan._halves import Planned
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._pieces import (
     DST_BUFFER,
@@ -117,9 +122,16 @@ def _boxes(
 class _Sources(DeviceSources):
     __slots__ = ("_exposed", "_kept")
 
-    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
+    def __init__(
+        self,
+        core: Core,
+        held: Held,
+        members: tuple[int, ...] | None,
+        gathers: bool,
+        loans: _native.Loans,
+    ) -> None:
         _prepare(core)
-        super().__init__(core, held, gathers, loans)
+        super().__init__(core, held, members, gathers, loans)
         self._exposed: Exposed | None = None
         self._kept: dict[int, tuple[list[int], Streams]] = {}
 
@@ -132,9 +144,10 @@ class _Sources(DeviceSources):
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
         self._kept[i] = [self._lend(streams, shard) for shard in shards], streams
 
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+    def expose(self, planned: Planned) -> Exposed:
         if self._exposed:
             return self._exposed
+        plan, pages = planned.part(self.members).plan, planned.pages
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
         addresses: list[int] = []
         earlier: set[tuple[int, int, int]] = set()
@@ -170,14 +183,15 @@ class _Destinations(Destinations):
 
     __slots__ = ("_accumulate", "_core", "_exposed", "_filled", "_lock")
 
-    def __init__(self, core: Core, held: Held) -> None:
+    def __init__(self, core: Core, held: Held, fence: Fence) -> None:
         _prepare(core)
-        super().__init__(held)
+        super().__init__(held, fence)
         self._core, self._lock = core, threading.Lock()
         self._exposed: Exposed | None = None
         self._filled: list[_Filled] = []
 
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
+    def expose(self, planned: Planned) -> Exposed:
+        plan, pages = planned.plan, planned.pages
         streams = Streams(self._core, _abi.RECEIVE_AFTER_STREAM)
         addresses: list[int] = []
         filled: list[_Filled] = []
@@ -246,7 +260,7 @@ def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
     # A program's first run loads its kernels, and that may wait for a receive that is pending.
     for i in tree.side.held:
         if tree.kinds[i] is SPEC:
-            _fence.allocate(leaves[i], tree.side.leaves[i])
+            _fence.allocator(tree, i)()
     # The hand-back of destinations that are received into directly has no kernel to load.
     shards = []
     for i in tree.side.held:
@@ -260,4 +274,21 @@ def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
             hand_back_program.lower([shards[m] for m in members]).compile()
 
 
-BACKEND = Backend(_Sources, _Destinations, _warm_up, host=False)
+class CudaMemory(DeviceMemory):
+    __slots__ = ()
+
+    @classmethod
+    def warm_up(cls, core: Core, tree: Tree, leaves: list[Any]) -> None:
+        _warm_up(core, tree, leaves)
+
+    def borrow(
+        self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
+    ) -> None:
+        sources = _Sources(self._terms.core, held, members, self._terms.gathers, loans)
+        if self._planned and self._planned.plan.cuda:
+            # This raises if their computation has failed, before any destination is consumed.
+            sources.expose(self._planned)
+        self.batches.append(sources)
+
+    def _claim(self, held: Held, fence: Fence) -> Destinations:
+        return _Destinations(self._terms.core, held, fence)

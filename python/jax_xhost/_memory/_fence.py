@@ -7,8 +7,8 @@ and gives the result the same memory, unless NumPy or another transfer can see t
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, Tree
 
 # Compile time grows faster than the number of operands; each program costs about 6 µs to call.
 BATCH = 128
+# Of each kind. A compiled program takes about 300 KiB, and 10 ms or more to compile again.
+MAX_PROGRAMS = 256
 
 reallocated = 0
 
@@ -31,16 +33,30 @@ def placement(sharding: Any, leaf: Leaf) -> Any:
     return sharding if leaf.order is None else Format(Layout(leaf.order), sharding)
 
 
-@functools.lru_cache(maxsize=256)
-def _program(where: Any) -> Any:
+def _placement_of(tree: Tree, i: int) -> Any:
+    return placement(tree.types[i].sharding, tree.side.leaves[i])
+
+
+# JAX keeps all that it has compiled for a function for as long as that function lives. So each of
+# these programs is a function of its own, for one list of types, and is freed when it is dropped.
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _fence_program(where: Any, types: tuple[str, ...]) -> Any:
     def jax_xhost_fence(arrays: list[jax.Array]) -> list[jax.Array]:
         return arrays
 
     return jax.jit(jax_xhost_fence, donate_argnums=0, out_shardings=where)
 
 
-@functools.lru_cache(maxsize=1024)
-def _allocator(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[], Any]:
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _copy_program(where: Any, types: tuple[str, ...]) -> Any:
+    def jax_xhost_copy(arrays: list[jax.Array]) -> list[jax.Array]:
+        return list(map(jnp.copy, arrays))
+
+    return jax.jit(jax_xhost_copy, out_shardings=where)
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _zeros_program(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[], Any]:
     def jax_xhost_reserve() -> Any:
         if _placement.is_key_dtype(dtype):
             return _compat.wrap_keys(jnp.zeros(shape, jnp.uint32), dtype)
@@ -49,52 +65,56 @@ def _allocator(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[], A
     return jax.jit(jax_xhost_reserve, out_shardings=where)
 
 
-def allocate(spec: Any, leaf: Leaf) -> Any:
+def allocator(tree: Tree, i: int) -> Callable[[], Any]:
+    """A function that allocates the tree's leaf `i`, which is a spec. Its type is never weak."""
+    leaf, spec = tree.side.leaves[i], tree.types[i]
     if not leaf.devices:
-        return jax.make_array_from_single_device_arrays(
-            spec.shape, spec.sharding, [], dtype=spec.dtype
-        )
-    return _compat.call_plainly(
-        _allocator(leaf.shape, spec.dtype, placement(spec.sharding, leaf)), leaf.bits >= 64
-    )
+        shape = leaf.shape[: leaf.ndim]
+        make = jax.make_array_from_single_device_arrays
+        return functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
+    program = _zeros_program(leaf.shape, spec.dtype, _placement_of(tree, i))
+    return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
 
 
 def allocate_like(shard: Any, size: int) -> Any:
     """A flat array of the shard's dtype, on its device."""
     return _compat.call_plainly(
-        _allocator((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8
+        _zeros_program((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8
     )
-
-
-@functools.lru_cache(maxsize=256)
-def _copier(where: Any) -> Any:
-    def jax_xhost_copy(arrays: list[jax.Array]) -> list[jax.Array]:
-        return list(map(jnp.copy, arrays))
-
-    return jax.jit(jax_xhost_copy, out_shardings=where)
 
 
 def copies(tree: Tree, leaves: list[Any]) -> list[Any]:
     """Plain copies of the leaves that are held, laid out as they are. It waits for nothing."""
     arrays: list[Any] = [None] * len(leaves)
-    for where, members in _by_placement(tree, leaves, tree.side.held):
+    for program, members in _programs_for(tree, tree.side.held, _copy_program):
         originals = [tree.plain(leaves, i) for i in members]
-        made = _compat.call_plainly(_copier(where), tree.side.wide, originals)
+        made = _compat.call_plainly(program, tree.side.wide, originals)
         for i, array in zip(members, made, strict=True):
             arrays[i] = array
     return arrays
 
 
-def _by_placement(
-    tree: Tree, leaves: list[Any], members: Iterable[int]
-) -> Iterator[tuple[Any, list[int]]]:
+class _Batch(NamedTuple):
+    """Leaves that go through one program together."""
+
+    program: Any
+    members: list[int]
+
+
+def _programs_for(
+    tree: Tree, members: Iterable[int], make: Callable[[Any, tuple[str, ...]], Any]
+) -> list[_Batch]:
+    def type_of(i: int) -> str:
+        return tree.side.leaves[i].type_text
+
     groups: dict[Any, list[int]] = {}
     for i in members:
-        where = placement(tree.plain(leaves, i).sharding, tree.side.leaves[i])
-        groups.setdefault(where, []).append(i)
-    for where, alike in groups.items():
-        for batch in in_batches(alike, lambda i: tree.side.leaves[i].type_text):
-            yield where, batch
+        groups.setdefault(_placement_of(tree, i), []).append(i)
+    return [
+        _Batch(make(where, tuple(map(type_of, batch))), batch)
+        for where, alike in groups.items()
+        for batch in in_batches(alike, type_of)
+    ]
 
 
 def in_batches(members: list[int], type_of: Callable[[int], str]) -> list[list[int]]:
@@ -121,66 +141,88 @@ def _to_compile(sizes: list[int], count: int) -> float:
 
 
 class Fence:
-    """How to fence the leaves of one tree."""
+    """Turns the leaves of one tree into plain arrays that are safe to write, and back again."""
 
-    def __init__(self, tree: Tree, leaves: list[Any], ties: Ties) -> None:
-        tied = {i for i, _ in ties}
-        fenced = (i for i in tree.side.held if tree.kinds[i] is ARRAY and i not in tied)
+    def __init__(self, tree: Tree, ties: Ties = (), commits: bool = True) -> None:
+        """Unless it `commits`, an array that was uncommitted is handed back so."""
+        tied, held = {i for i, _ in ties}, tree.side.held
         self._tree, self._ties = tree, ties
-        self.batches = [(_program(at), batch) for at, batch in _by_placement(tree, leaves, fenced)]
-        self._others = [i for i, kind in enumerate(tree.kinds) if kind in (SLOT, SPEC)]
+        fenced = [i for i in held if tree.kinds[i] is ARRAY and i not in tied]
+        self._batches = _programs_for(tree, fenced, _fence_program)
+        self._slots = [i for i, kind in enumerate(tree.kinds) if kind is SLOT]
+        self._allocators = {
+            i: allocator(tree, i) for i, kind in enumerate(tree.kinds) if kind is SPEC
+        }
+        self._held_keys = [i for i in held if i in tree.key_dtypes]
         # The results of one program are ready together.
-        self._awaited = [members[0] for _, members in self.batches]
-        self._awaited += [i for i in self._others if tree.side.leaves[i].devices]
-        self._one_program = None
-        if tree.all_held_arrays and [m for _, m in self.batches] == [tree.side.held]:
-            self._one_program = self.batches[0][0]
+        self._awaited = [batch.members[0] for batch in self._batches]
+        self._awaited += [i for i in held if tree.kinds[i] is not ARRAY]
+        # Our programs give committed arrays, and may lose a weak type.
+        self._labels = {
+            i: (own.weak_type, own.committed or commits)
+            for i, own in tree.types.items()
+            if own.weak_type or not own.committed
+        }
 
-    def consume(self, leaves: list[Any], before: list[int]) -> tuple[list[Any], list[int]]:
+    def consume(
+        self, leaves: list[Any], before: list[int], wait: bool
+    ) -> tuple[list[Any], list[int]]:
         """Fences the leaves, whose memory was at `before`.
 
-        Returns an array for each, a plain one where it is held, and their shards' addresses.
+        With `wait`, it returns when earlier computations have finished with that memory.
+
+        Returns:
+            An array for each leaf, a plain one where it is held, and their shards' addresses.
         """
-        tree = self._tree
-        if self._one_program:
-            arrays = _compat.call_plainly(self._one_program, tree.side.wide, leaves)
-        else:
-            arrays = self._apply(leaves)
-        held = arrays if tree.all_held_arrays else list(map(arrays.__getitem__, tree.side.held))
-        after = _compat.addresses(tree.shards_of(held))
-        if after != before:
-            self.count_moves(leaves, arrays, before)
-        return arrays, after
-
-    def wait(self, arrays: list[Any]) -> None:
-        """Blocks until earlier computations have finished with what `consume` returned."""
-        for i in self._awaited:
-            arrays[i].block_until_ready()
-
-    def _apply(self, leaves: list[Any]) -> list[Any]:
-        tree = self._tree
-        arrays = list(leaves)
+        tree, arrays = self._tree, leaves.copy()
         # Allocating can fail, so it comes before anything is consumed.
-        for i in self._others:
-            is_slot = tree.kinds[i] is SLOT
-            arrays[i] = leaves[i]._array if is_slot else allocate(leaves[i], tree.side.leaves[i])
-        for i in tree.key_dtypes:
-            if tree.side.leaves[i].devices:
-                arrays[i] = _compat.key_data(arrays[i])
-        for program, members in self.batches:
-            fenced = _compat.call_plainly(
-                program, tree.side.wide, list(map(arrays.__getitem__, members))
-            )
+        for i, allocate in self._allocators.items():
+            arrays[i] = allocate()
+        for i in self._slots:
+            arrays[i] = leaves[i]._array
+        for i in self._held_keys:
+            arrays[i] = _compat.key_data(arrays[i])
+        for program, members in self._batches:
+            operands = list(map(arrays.__getitem__, members))
+            fenced = _compat.call_plainly(program, tree.side.wide, operands)
             for i, array in zip(members, fenced, strict=False):
                 arrays[i] = array
-        for i in self._others:
-            if tree.kinds[i] is SLOT:
-                leaves[i]._array = None
+        for i in self._slots:
+            leaves[i]._array = None
+        for i, first in self._ties:
+            arrays[i] = arrays[first]
+
+        held = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
+        after = list(map(_compat.address, tree.shards_of(held)))
+        if after != before:
+            self._count_moves(leaves, arrays, before)
+        if wait:
+            for i in self._awaited:
+                arrays[i].block_until_ready()
+        return arrays, after
+
+    def restore(self, arrays: list[Any]) -> list[Any]:
+        """Turns what `consume` returned back into leaves."""
+        if self._labels or self._held_keys:
+            arrays = arrays.copy()
+            for i, (weak_type, committed) in self._labels.items():
+                arrays[i] = _compat.relabelled(arrays[i], weak_type, committed)
+            with _compat.plain_context():
+                for i in self._held_keys:
+                    arrays[i] = _compat.wrap_keys(arrays[i], self._tree.key_dtypes[i])
         for i, first in self._ties:
             arrays[i] = arrays[first]
         return arrays
 
-    def count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
+    def compile(self, leaves: list[Any]) -> None:
+        """Compiles its programs for these leaves, and consumes nothing."""
+        tree = self._tree
+        with _compat.plain_context(tree.side.wide):
+            for program, members in self._batches:
+                program.lower([tree.plain(leaves, i) for i in members]).compile()
+
+    def _count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
+        """Counts the destinations that XLA copied instead of donating."""
         global reallocated
         tree, tied, at = self._tree, {i for i, _ in self._ties}, 0
         for i in tree.side.held:
@@ -191,35 +233,3 @@ class Fence:
             if tree.kinds[i] is ARRAY and _compat.memory_of(arrays[i]) != memory:
                 reallocated += i not in tied and not leaf.empty
                 leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.
-
-    def compile(self, leaves: list[Any]) -> None:
-        tree = self._tree
-        with _compat.plain_context(tree.side.wide):
-            for program, members in self.batches:
-                program.lower([tree.plain(leaves, i) for i in members]).compile()
-
-
-_fences: dict[tuple[Tree, Ties], Fence] = {}
-
-
-def fence_for(tree: Tree, leaves: list[Any], ties: Ties) -> Fence:
-    key = (tree, tuple(ties))
-    fence = _fences.get(key)
-    if fence is None:
-        if len(_fences) >= 512:
-            _fences.clear()
-        fence = _fences[key] = Fence(tree, leaves, ties)
-    return fence
-
-
-def wrap(tree: Tree, arrays: list[Any], ties: Ties) -> list[Any]:
-    """Turns what `Fence.consume` returned back into leaves."""
-    if tree.key_dtypes:
-        arrays = list(arrays)
-        with _compat.plain_context():
-            for i, dtype in tree.key_dtypes.items():
-                if tree.side.leaves[i].devices:
-                    arrays[i] = _compat.wrap_keys(arrays[i], dtype)
-    for i, first in ties:
-        arrays[i] = arrays[first]
-    return arrays

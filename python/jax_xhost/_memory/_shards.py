@@ -11,7 +11,8 @@ import numpy as np
 from jax_xhost import _native
 from jax_xhost._base import _compat
 from jax_xhost._memory import _packing
-from jax_xhost._memory._backend import Core, Held, Sources
+from jax_xhost._memory._backend import Core, Sources
+from jax_xhost._memory._held import Held
 from jax_xhost._memory._packing import Box
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._pieces import DST_OFFSET, EXTENTS, SELECTION, SRC_OFFSET, strides_of
@@ -50,8 +51,15 @@ def box_of(
 class DeviceSources(Sources):
     __slots__ = ("_detached", "_leaves")
 
-    def __init__(self, core: Core, held: Held, gathers: bool, loans: _native.Loans) -> None:
-        super().__init__(core, held, gathers, loans)
+    def __init__(
+        self,
+        core: Core,
+        held: Held,
+        members: tuple[int, ...] | None,
+        gathers: bool,
+        loans: _native.Loans,
+    ) -> None:
+        super().__init__(core, held, members, gathers, loans)
         self._leaves = held.leaves
         self._detached: dict[tuple[int, int], _Kept] = {}  # By leaf and place.
 
@@ -70,10 +78,10 @@ class DeviceSources(Sources):
             box = box._replace(pages=relocate(box.pages))
         return _packing.pack(shard, box)
 
-    def detach(self, description: Description) -> None:
+    def _detach(self, own: Description) -> None:
         if self._detached:
             return
-        side, rows, axes = description[:3]
+        side, rows, axes = own.side, own.rows, own.axes
         found: dict[tuple[int, int], _Kept] = {}
         for i in side.held:
             leaf, index, axis = side.leaves[i], rows.of(i), axis_of(axes, i)

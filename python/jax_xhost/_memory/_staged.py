@@ -1,4 +1,4 @@
-"""The backend for any other memory. It passes through host buffers, by JAX's public operations.
+"""Moves one chunk between a device and a host buffer, by JAX's public operations.
 
 The programs that cut and write chunks run on one device each, so launching them from a thread of
 ours cannot reorder the user's collectives.
@@ -15,33 +15,27 @@ from numpy.typing import NDArray
 
 from jax_xhost._base import _compat
 from jax_xhost._memory import _packing
-from jax_xhost._memory._backend import Backend, Destinations, Exposed
 from jax_xhost._memory._chunks import Chunk
+from jax_xhost._memory._destinations import Destinations
 from jax_xhost._memory._shards import DeviceSources, plain_shards
-from jax_xhost._plan._pages import Pages
-from jax_xhost._plan._plan import Plan
 from jax_xhost._tree._leaf import Leaf, Side
 
 Bytes = NDArray[np.uint8]
 _ALIGNMENT = 64  # At which a CPU client reads a buffer where it lies.
 
 
-class _Sources(DeviceSources):
-    __slots__ = ()
-
-    def _keep(self, i: int, shards: list[Any]) -> None:
-        self._loans.add((), _compat.addresses(shards))
-
-    def expose(self, plan: Plan, pages: Pages) -> Exposed:
-        return (), ()
-
-
 def _shifts(bits: int) -> Bytes:
     return np.arange(0, 8, bits, dtype=np.uint8)
 
 
+def can_read(sources: DeviceSources, index: int, chunk: Chunk) -> bool:
+    """Whether the chunk's source has been computed, so that `read` would not wait for that."""
+    shard = sources.shard(index, chunk.places[0])[0]
+    return bool(shard.is_deleted() or shard.is_ready())
+
+
 def read(sources: DeviceSources, index: int, leaf: Leaf, chunk: Chunk) -> Bytes:
-    """Waits for the source. The chunk is at the start of the result."""
+    """The chunk is at the start of the result."""
     if sources.shard(index, chunk.places[0])[0].is_deleted():
         raise ValueError(
             "a source was deleted or donated while it was being staged; call wait() before that"
@@ -81,6 +75,12 @@ class Writer:
             self._arrays |= {i: destinations.array(at) for i, at in own.items()}
             destinations.collect = functools.partial(self._collect, own)
 
+    def can_write(self, chunk: Chunk) -> bool:
+        """Whether earlier computations have finished with the chunk's destination."""
+        with self._lock:
+            array = None if self._stopped else self._arrays.get(chunk.leaf)
+            return array is None or bool(array.is_ready())
+
     def write(self, chunk: Chunk, data: Bytes) -> None:
         """Returns when the buffer is free again."""
         leaf, written = self._side.leaves[chunk.leaf], []
@@ -117,12 +117,3 @@ class Writer:
                     del self._open[i]
                 arrays[at] = self._arrays[i]
         return arrays
-
-
-BACKEND = Backend(
-    borrow=_Sources,
-    claim=lambda core, held: Destinations(held),
-    warm_up=lambda core, tree, leaves: None,
-    host=False,
-    copied_share=0.5,
-)

@@ -60,9 +60,13 @@ def check_leaf(
 def differing_axes(src: Side, dst: Side) -> tuple[int | None, ...]:
     """For each leaf, the first axis along which its sides differ: the one for an index."""
     return tuple(
-        next((a for a, (m, n) in enumerate(zip(s.shape, d.shape, strict=False)) if m != n), None)
+        None if s.host or d.host else _first_difference(s.shape, d.shape)
         for s, d in zip(src.leaves, dst.leaves, strict=False)
     )
+
+
+def _first_difference(a: tuple[int, ...], b: tuple[int, ...]) -> int | None:
+    return next((axis for axis, (m, n) in enumerate(zip(a, b, strict=False)) if m != n), None)
 
 
 def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

@@ -11,63 +11,66 @@ from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._plan import Plan, plan_call
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, VALUE, Side
-from jax_xhost._tree._rows import Axes, axis_of
+from jax_xhost._tree._rows import Axes, Rows, axis_of
 from jax_xhost._tree._tiling import Place, Tiling
 
 
 class Planned(NamedTuple):
+    """All that one call needs to be bound, apart from its memory."""
+
     plan: Plan
     pages: Pages
     dst: Side  # Its host leaves have their sources' types, and a device in each receiving process.
     arrivals: dict[int, Any] | None  # By host leaf of `src`, its manifest's entry. For receivers.
 
+    def part(self, members: tuple[int, ...] | None) -> "Planned":
+        """For a backend that is given only these leaves. None means all."""
+        return self if members is None else self._replace(plan=self.plan.part(members))
 
-def plan_halves(
+
+class Outline(NamedTuple):
+    """A plan without what changes from call to call: the indices' values and the host leaves'."""
+
+    plan: Plan
+    dst: Side
+    arriving: list[int] | None  # The sources' host leaves, if this process receives them.
+
+    def fill(self, src_rows: Rows, dst_rows: Rows, entries: Sequence[Any] = ()) -> Planned:
+        """Raises if the indices do not fit. `entries` are those of the sources' manifest."""
+        pages = self.plan.plain_pages or self.plan.pager.select(src_rows.values, dst_rows.values)
+        if self.arriving is None:
+            return Planned(self.plan, pages, self.dst, None)
+        return Planned(self.plan, pages, self.dst, dict(zip(self.arriving, entries, strict=True)))
+
+
+def outline(
     src: Description,
     dst: Description,
     here: Place,
     gathers: bool,
-    entries: Sequence[Any] = (),
     link_receivers: frozenset[int] | None = None,
-) -> Planned:
-    """Raises if the two do not fit. `entries` are from the manifest that `src.side` goes by."""
+) -> Outline:
+    """Raises if the two sides do not fit."""
     scope, axes = ("link", _common_axes(src, dst)) if link_receivers else ("job", src.axes)
-    side, arrivals = dst.side, None
+    side, arriving = dst.side, None
     if src.side.host or side.host:
         receivers = link_receivers or side.processes
         side = _settled(src.side, side, receivers, here.rank)
         if here.rank in receivers:
-            arrivals = dict(zip(src.side.host, entries, strict=True))
-    owners = src.rows.owners, dst.rows.owners
+            arriving = src.side.host
     plan = plan_call(
         src.side,
         side,
         here,
         axes,
-        owners,
+        (src.rows.owners, dst.rows.owners),
         gathers,
         dst.accumulate,
         src.order,
         scope,
         src.nccl and dst.nccl,
     )
-    pages = plan.plain_pages or plan.pager.select(src.rows.values, dst.rows.values)
-    return Planned(plan, pages, side, arrivals)
-
-
-def plan_for_any_index(
-    src: Side, dst: Side, here: Place, order: tuple[int, ...], cuda: bool
-) -> Plan:
-    """One that uses the devices which the call may, whatever its indices turn out to be."""
-    if src.host or dst.host:
-        dst = _settled(src, dst, dst.processes, here.rank)
-    differing = _agreement.differing_axes(src, dst)
-    if all(axis is None for axis in differing):
-        return plan_call(src, dst, here, 0, ((), ()), False, False, order, "job", cuda)
-    owners = tuple(-1 if axis is None else 0 for axis in differing)
-    return plan_call(
-        src, dst, here, tuple(axis or 0 for axis in differing), (owners, owners), cuda=cuda
-    )
+    return Outline(plan, side, arriving)
 
 
 def _common_axes(src: Description, dst: Description) -> Axes:

@@ -45,6 +45,7 @@ class LeafPlan:
 class Plan:
     leaves: list[LeafPlan]
     first_selectors: list[int]  # By leaf: where its own are among the pages' selections.
+    first_sources: dict[int, int]  # By leaf: how many source buffers travel before its own.
     order: Sequence[int]  # In which the leaves travel.
     channels: list[tuple[int, bool]]
     pager: Pager
@@ -208,11 +209,18 @@ def plan_call(
     pager = Pager(src, held, firsts, np.array(paging_of, np.int64), selectors)
     pages = None if any(owners) else pager.select((), ())
     travel = order or range(len(leaves))
-    entries = _entries(leaves, first_selectors, dst, travel)
+    first_sources = _first_buffers(travel, [leaf.src_buffers for leaf in leaves])
+    written = sorted(range(len(leaves)), key=lambda i: dst.leaves[i].host)
+    first_destinations = _first_buffers(written, [leaf.dst_buffers for leaf in leaves])
+    entries = [
+        (leaves[i].program, i, first_sources[i], first_destinations[i], first_selectors[i])
+        for i in travel
+    ]
     program = _native.Program(entries, channels, description, cuda)
     return Plan(
         leaves,
         first_selectors,
+        first_sources,
         travel,
         channels,
         pager,
@@ -224,14 +232,7 @@ def plan_call(
     )
 
 
-def _entries(
-    leaves: list[LeafPlan], first_selectors: list[int], dst: Side, read: Sequence[int]
-) -> list[tuple[_native.LeafProgram, int, int, int, int]]:
-    written = sorted(range(len(leaves)), key=lambda i: dst.leaves[i].host)
-    first_src = itertools.accumulate((leaves[i].src_buffers for i in read), initial=0)
-    starts = itertools.accumulate((leaves[i].dst_buffers for i in written), initial=0)
-    first_dst = dict(zip(written, starts, strict=False))
-    return [
-        (leaves[i].program, i, first, first_dst[i], first_selectors[i])
-        for i, first in zip(read, first_src, strict=False)
-    ]
+def _first_buffers(order: Sequence[int], counts: list[int]) -> dict[int, int]:
+    """Numbers the leaves' buffers in this order, and gives the first number of each leaf."""
+    starts = itertools.accumulate((counts[i] for i in order), initial=0)
+    return dict(zip(order, starts, strict=False))

@@ -1,20 +1,28 @@
-"""A call, once its trees have been described."""
+"""A call once its arguments have been read: its signature, and what changes from call to call."""
 
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from jax_xhost._memory._backend import Backend
-from jax_xhost._plan._halves import Planned
-from jax_xhost._tree._description import Description
+from jax_xhost._tree._rows import Axes, Axis, Index, Rows
 from jax_xhost._tree._trees import Tree
 
 DEFAULT_BUDGET = 256 << 20
 
 Channels: TypeAlias = Sequence[tuple[int, bool]]  # A peer, and whether we send to it.
-# As the user gave them: src_index, dst_index, axis, accumulate, convert and budget.
-Options: TypeAlias = tuple[Any, Any, Any, Any, Any, Any]
+
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    """As the user gave them, unchecked. `start_transfer` says what each means."""
+
+    src_index: Index | None = None
+    dst_index: Index | None = None
+    axis: Axis = 0
+    accumulate: bool = False
+    convert: Callable[[Any], Any] | None = None
+    budget: float = DEFAULT_BUDGET
 
 
 class Batch(NamedTuple):
@@ -26,49 +34,47 @@ class Batch(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """Sources that follow their call's turn, batch by batch."""
+    """Sources that do not all exist yet, and follow their call's turn batch by batch."""
 
-    ready: tuple[int, ...]  # The leaves that exist already, and travel first.
+    ready: tuple[int, ...]  # The leaves that exist already. They are the first batch.
     batches: Sequence[Batch]
     budget: float
     collective: bool = False  # Whether other processes wait for this one to make each batch.
-    unattended: bool = False  # Whether the caller leaves it to a thread.
+    unattended: bool = False  # Whether the caller leaves its one batch to a worker.
 
 
-@dataclasses.dataclass(eq=False, slots=True)
+class Signature(NamedTuple):
+    """The key to a prepared call, and all that goes into preparing it.
+
+    Whatever a prepared call depends on must be a field here. It holds no array.
+    """
+
+    scope: object  # This job, or one direction of one link.
+    src: Tree | None  # After `convert`. None if that side belongs to another job.
+    dst: Tree | None  # With specs in place of shardings.
+    src_owners: tuple[int, ...]  # Which leaves have which index, as in `Rows`.
+    dst_owners: tuple[int, ...]
+    axes: Axes
+    accumulate: bool
+    order: tuple[int, ...]  # In which the leaves travel, if not in that of their paths.
+    streamed: bool  # Whether the sources come as a `Stream`.
+    budget: float
+    staging: str  # These two are the settings that choose a backend.
+    encrypt: bool
+
+
+@dataclasses.dataclass(slots=True)
 class Call:
-    """It holds no array. A side that belongs to another job is None."""
+    """One call. Its lists of leaves are in the order of their paths."""
 
-    src: Tree | None
-    dst: Tree | None
-    channels: Channels
-    backend: Backend
-    marks: tuple[int, int]  # The sides of its JaxXhost_Origin.
-    gathers: bool
-    ours: Description  # Our sources, or else our destinations.
-    planned: Planned | None  # None if that takes word from the peers. Then it has the rest:
-    side: bytes = b""  # What we tell the peers.
-    # Reads what they tell us, and returns what plans with it. Either step may raise.
-    hear: Callable[[bytes], Callable[[bool], Planned]] | None = None
-    size: int = 0  # An estimate of its bytes, until it is planned.
-    theirs: Description | None = None  # Inside a job, our destinations.
-    heard: tuple[Planned, bytes] | None = None  # What they told us last, which a repeat guesses.
-
-
-Described: TypeAlias = tuple[Call, list[Any], list[Any], Stream | None]
-
-
-class Scope(Protocol):
-    """Whom a call is made with: the processes of this job, or those of a linked one."""
-
-    def describe(self, arrays: Any, dsts: Any, options: Options) -> Described:
-        """Checks the call. Returns it, and each side's leaves in the order of their paths."""
-
-    def channels(self, arrays: Any, dsts: Any) -> Channels:
-        """Those of a call that is refused, however wrong it is."""
-
-    def voters(self, call: Call) -> frozenset[int]:
-        """The processes of this job that answer `done(everywhere=True)` together."""
+    signature: Signature
+    sources: list[Any]
+    destinations: list[Any]
+    dsts: Any  # The user's own tree, for an error that consumes nothing.
+    src_rows: Rows
+    dst_rows: Rows
+    manifest: bytes  # Of the sources' host leaves.
+    stream: Stream | None
 
 
 def parse_budget(budget: Any) -> float:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jax_xhost._base import _compat
 from jax_xhost._base._cache import Cache
 from jax_xhost._plan._dataflow import Dataflow
 from jax_xhost._runtime import _static_leaves
-from jax_xhost._runtime._call import Batch, Stream, parse_budget
+from jax_xhost._runtime._call import Batch, Stream
 from jax_xhost._runtime._cutting import Cut, Cutter
 from jax_xhost._tree import _trees
 from jax_xhost._tree._flatten import signature
@@ -41,22 +42,41 @@ class Converted(NamedTuple):
 
 
 def converted(
-    convert: Callable[[Any], Any], budget: Any, tree: Tree, leaves: list[Any]
+    convert: Callable[[Any], Any], budget: float, tree: Tree, leaves: list[Any]
 ) -> Converted:
     """Traces and compiles `convert` for these sources, unless that has been done. Nothing runs."""
     if not callable(convert):
         raise TypeError(f"convert must be a function of the source tree, not {convert!r}")
-    budget = parse_budget(budget)
     static = {i for i in tree.side.host if _static_leaves.is_static(leaves[i])}
     traced_leaves = [i for i in tree.in_own_order(range(len(leaves))) if i not in static]
     inputs = [leaves[i] for i in traced_leaves]
-    with jax.disable_jit(False):
+    mesh = _mesh_for(tree, _compat.current_mesh())
+    with _compat.running_under(mesh):
         traced = _trace(convert, tree, leaves, static)
-        known, key = _conversions.setdefault(traced.jaxpr, {}), (tree, traced.out_tree, budget)
+        known, key = (
+            _conversions.setdefault(traced.jaxpr, {}),
+            (tree, traced.out_tree, budget, mesh),
+        )
         if key not in known:
             described = [tree.side.leaves[i] for i in traced_leaves]
             known[key] = _Conversion(traced, inputs, described, budget)
-    return known[key].apply(inputs)
+    return known[key].apply(inputs, mesh)
+
+
+@functools.lru_cache(maxsize=256)
+def _mesh_for(tree: Tree, current: Mesh) -> Mesh | None:
+    """The mesh to run the function under.
+
+    That is the current one, unless it lies on other devices than the sources, as when each process
+    has set a mesh of its own. The sources' mesh then takes its place, if they have one.
+    """
+    if current.empty:
+        return None
+    shardings = [own.sharding for own in tree.types.values() if own.committed]
+    if not shardings or _compat.devices_in_order(shardings[0]) == tuple(current.devices.flat):
+        return current
+    meshes = (each.mesh for each in shardings if isinstance(each, jax.NamedSharding))
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
 
 
 @functools.lru_cache(maxsize=8)
@@ -123,8 +143,6 @@ class _Conversion:
         outputs = [inputs[at] if o in passed else specs[at] for o, at in enumerate(origins)]
         result = _static_leaves.reveal(traced.out_tree.unflatten(outputs))
         self._tree = _trees.describe(result, _trees.CONVERTED)
-        if cuts and not cutter.committed:
-            self._tree = dataclasses.replace(self._tree, uncommitted=True)
 
         own_leaves = jax.tree.leaves(result)
         places = self._tree.order or range(len(own_leaves))
@@ -138,13 +156,16 @@ class _Conversion:
             self._leaves[leaf_of[output]] = source
         self._cuts = [(tuple(leaf_of[output] for output in cut.specs), cut) for cut in cuts]
         made = tuple(i for members, _ in self._cuts for i in members)
+        if not cutter.committed:
+            uncommitted = self._tree.uncommitted + made
+            self._tree = dataclasses.replace(self._tree, uncommitted=uncommitted)
         self._ready = tuple(sorted(set(range(len(places))) - set(made)))
         self._order = self._ready + made
         self._budget = budget
         programs = (program for cut in cuts for program in cut.programs)
         self._read = {flow.inputs[number].leaf for each in programs for number in each.inputs}
 
-    def apply(self, inputs: list[Any]) -> Converted:
+    def apply(self, inputs: list[Any], mesh: Mesh | None) -> Converted:
         side = self._tree.side
         leaves = [inputs[x.input] if isinstance(x, _PassedOn) else x for x in self._leaves]
         # A program reads its inputs only when it runs, and JAX may share a NumPy array's memory
@@ -154,7 +175,7 @@ class _Conversion:
             for number, x in enumerate(inputs)
         ]
         batches = [
-            Batch(members, cut.size, functools.partial(cut.make, inputs))
+            Batch(members, cut.size, functools.partial(cut.make, inputs, mesh))
             for members, cut in self._cuts
             if side.leaves[members[0]].devices
         ]
@@ -185,6 +206,7 @@ def _cut_once(
         tuple(map(signature, inputs)),
         budget,
         _compat.trace_context(),
+        _compat.current_mesh(),
     )
     cuts = _cuts.get(key)
     return _cuts.put(key, list(cutter.cut(outputs))) if cuts is None else cuts

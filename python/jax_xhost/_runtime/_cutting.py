@@ -37,12 +37,12 @@ class Cut(NamedTuple):
     inputs: list[Input]  # All of the function's, from which each program takes some.
     size: int  # The bytes of its outputs on one device.
 
-    def make(self, leaves: list[Any]) -> list[Any]:
+    def make(self, leaves: list[Any], mesh: jax.sharding.Mesh | None) -> list[Any]:
         """Runs the programs on the function's input leaves, and returns plain arrays."""
         made: dict[int, Any] = {}
         for program in self.programs:
             arguments = _arguments([self.inputs[number] for number in program.inputs], leaves)
-            with jax.transfer_guard_host_to_device("allow"):
+            with _compat.running_under(mesh):
                 made.update(zip(program.outputs, program.compiled(*arguments), strict=True))
         arrays = map(made.__getitem__, self.specs)
         return [_compat.key_data(x) if _placement.is_key_dtype(x.dtype) else x for x in arrays]
@@ -106,11 +106,7 @@ class Cutter:
         if rest := [o for task in tasks if task.form not in self._repeated for o in task.outputs]:
             programs.append(self._compile(rest))
         formats = {o: f for p in programs for o, f in zip(p.outputs, p.formats, strict=True)}
-        specs = {
-            o: jax.ShapeDtypeStruct(self._types[o].shape, self._types[o].dtype, sharding=formats[o])
-            for task in tasks
-            for o in task.outputs
-        }
+        specs = {o: self._spec(o, formats[o]) for task in tasks for o in task.outputs}
         size = sum(_bytes(x.sharding.shard_shape(x.shape), x.dtype) for x in specs.values())
         if len(specs) == 1 or size <= self._budget:
             yield Cut(specs, programs, self._flow.inputs, size)
@@ -119,6 +115,12 @@ class Cutter:
             tasks = [self._flow.task([output]) for output in specs]
         yield from self._within_budget(tasks[: len(tasks) // 2])
         yield from self._within_budget(tasks[len(tasks) // 2 :])
+
+    def _spec(self, output: int, where: Any) -> jax.ShapeDtypeStruct:
+        made = self._types[output]
+        return jax.ShapeDtypeStruct(
+            made.shape, made.dtype, sharding=where, weak_type=made.weak_type
+        )
 
     def _share(self, task: Task) -> Program:
         inputs = [self._flow.inputs[number] for number in task.inputs]

@@ -8,17 +8,18 @@ from typing import Any
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _abi, _compat, _settings
-from jax_xhost._memory import _aliasing, _backends, _fence
-from jax_xhost._plan._halves import plan_for_any_index
+from jax_xhost._native import Failure
 from jax_xhost._runtime import _lifecycle
-from jax_xhost._runtime._call import DEFAULT_BUDGET
+from jax_xhost._runtime._arguments import read_call
+from jax_xhost._runtime._call import DEFAULT_BUDGET, Options
 from jax_xhost._runtime._gradients import differentiable
-from jax_xhost._runtime._job_scope import JOB, describe_sides
-from jax_xhost._runtime._start import start
+from jax_xhost._runtime._start import start, start_in_span
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._runtime._turn import Turn
 from jax_xhost._tree import _trees
 from jax_xhost._tree._rows import Axis, Index
+
+_start_in_span = functools.partial(start_in_span, "start_transfer")
 
 
 def transfer(
@@ -43,9 +44,10 @@ def transfer(
         if accumulate or any(x is not None for x in (src_index, dst_index, convert)):
             raise _trees.refuse_tracing("transfer")
         return differentiable(functools.partial(_eagerly, tag, timeout), arrays, dsts)
-    options, session = (src_index, dst_index, axis, accumulate, convert, budget), _lifecycle.job()
+    options = Options(src_index, dst_index, axis, accumulate, convert, budget)
     begin = _start_in_span if TraceAnnotation.is_enabled() else start
-    return begin(session, JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), True).result()
+    scope, caller = _lifecycle.job_scope(), sys._getframe(1)
+    return begin(scope, arrays, dsts, options, tag, timeout, caller, True).result()
 
 
 def start_transfer(
@@ -82,20 +84,17 @@ def start_transfer(
         tag: Calls between two processes match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
     """
-    options, session = (src_index, dst_index, axis, accumulate, convert, budget), _lifecycle.job()
+    if not _compat.not_tracing():
+        raise _trees.refuse_tracing("transfer")
+    options = Options(src_index, dst_index, axis, accumulate, convert, budget)
     begin = _start_in_span if TraceAnnotation.is_enabled() else start
-    return begin(session, JOB, arrays, dsts, options, tag, timeout, sys._getframe(1), False)
+    return begin(_lifecycle.job_scope(), arrays, dsts, options, tag, timeout, sys._getframe(1))
 
 
 def _eagerly(tag: str | None, timeout: float | None, arrays: Any, dsts: Any) -> Any:
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("transfer")
     return transfer(arrays, dsts, tag=tag, timeout=timeout)
-
-
-def _start_in_span(*args: Any) -> Transfer:
-    with TraceAnnotation("jax_xhost.start_transfer", tag=str(args[5])):
-        return start(*args)
 
 
 def warm_up(
@@ -111,13 +110,12 @@ def warm_up(
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("warm_up")
-    session, options = _lifecycle.job(), (None, None, 0, False, convert, budget)
-    src, sources, ours, dst, leaves, _ = describe_sides(arrays, dsts, options)
-    plan = plan_for_any_index(src.side, dst.side, session.here, ours.order, ours.nccl)
-    ties = _aliasing.destination_ties(dst, leaves, src, sources)
-    _backends.choose(ours.nccl, src.side, dst.side).warm_up(session, dst, leaves)
-    turn = Turn(session, b"", None, True)
-    turn._event.connect(_settings.current().timeout, plan.program)
-    _fence.fence_for(dst, leaves, ties).compile(leaves)
-    if isinstance(outcome := turn._wait(_abi.ENDED), tuple):
-        raise session.report(outcome, dsts)
+    scope = _lifecycle.job_scope()
+    call = read_call(scope, arrays, dsts, Options(convert=convert, budget=budget))
+    prepared = scope.prepare_for_any_index(call.signature)
+    turn = Turn(scope.session, b"", counted=True)
+    prepared.warm_up(
+        call, lambda: turn.event.connect(_settings.current().timeout, prepared.program)
+    )
+    if isinstance(outcome := turn.wait(_abi.ENDED), Failure):
+        raise scope.session.report(outcome, dsts)

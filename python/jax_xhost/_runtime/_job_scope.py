@@ -1,144 +1,127 @@
-"""The scope of calls inside one job, where the caller describes both sides."""
+"""Calls inside one job, where the caller describes both sides and so can plan at once."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
-from jax_xhost._base import _settings
-from jax_xhost._memory import _aliasing, _backends, _fence
-from jax_xhost._plan import _agreement
-from jax_xhost._plan._halves import Planned, plan_halves
+from jax_xhost._memory import _backends
+from jax_xhost._plan import _agreement, _halves
+from jax_xhost._plan._halves import Planned
 from jax_xhost._plan._plan import channels_of, check_addable
-from jax_xhost._runtime._call import (
-    Batch,
-    Call,
-    Channels,
-    Described,
-    Options,
-    Stream,
-    parse_accumulate,
-)
-from jax_xhost._runtime._convert import converted
-from jax_xhost._tree import _host, _places, _trees
+from jax_xhost._runtime._call import Call, Channels, Signature
+from jax_xhost._runtime._prepared import PreparedCall
+from jax_xhost._runtime._session import Session
+from jax_xhost._tree import _host, _trees
 from jax_xhost._tree._description import Description
-from jax_xhost._tree._flatten import flatten
-from jax_xhost._tree._placement import place_in_job
-from jax_xhost._tree._rows import parse_axes, parse_rows
+from jax_xhost._tree._rows import NO_ROWS, Rows
+from jax_xhost._tree._tiling import Place
 from jax_xhost._tree._trees import Tree
 
 
-def describe_sides(
-    arrays: Any, dsts: Any, options: Options
-) -> tuple[Tree, list[Any], Description, Tree, list[Any], Stream | None]:
-    """Each side's tree and leaves; the sources' description; and their stream, if they need one."""
-    src_index, _, axis, _, convert, budget = options
-    src, sources = flatten(arrays, "arrays")
-    dst, leaves = flatten(dsts, "dsts")
-    stream, order, manifest = None, tuple[int, ...](), b""
-    _check_placed(src, "arrays")
-    if convert is not None:
-        if src.side.held and dst.side.held:
-            _aliasing.check_apart(dst, leaves, src, sources)
-        src, sources, stream, order = converted(convert, budget, src, sources)
-        _check_placed(src, _trees.CONVERTED)
-    axes = axis if type(axis) is int else parse_axes(axis, src)
-    rows = parse_rows(src_index, "src_index", src, axes, True)
-    allocates_all = bool(dst.places) and len(dst.places) == len(leaves)
-    if dst.places:
-        dst, leaves = flatten(_places.as_specs(src, sources, rows, axes, dst, leaves), "dsts")
-    _check_placed(dst, "dsts")
-    if src.side.host:
-        src, sources, manifest = _host.load(src, sources, min(src.side.processes))
-    if allocates_all and not stream and not dst.side.held:
-        stream = _unless_ready(src, sources)
-    return (
-        src,
-        sources,
-        Description(
-            src.side,
-            rows,
-            axes,
-            False,
-            order,
-            manifest,
-            _backends.takes_nccl(place_in_job(), _settings.current().encrypt, src.side, dst.side),
-        ),
-        dst,
-        leaves,
-        stream,
-    )
+class JobScope:
+    sends = receives = True
 
+    def __init__(self, session: Session) -> None:
+        self.session = session
 
-def _check_placed(tree: Tree, role: str) -> None:
-    if tree.side.host and not tree.side.processes and not tree.places:
-        raise TypeError(
-            f"{role} has only host leaves, so nothing says which processes they belong to; add a "
-            f"jax.Array to both sides, however small"
-        )
+    def prepare(self, signature: Signature) -> PreparedCall:
+        return _JobCall(self.session, signature)
 
-
-def _unless_ready(src: Tree, sources: list[Any]) -> Stream | None:
-    """Sources cannot be borrowed before they are computed, and may be donated by then. So they are
-    copied when they are, and a thread waits for the copies."""
-    if not _backends.blocks(src.side):
-        return None
-    if all(src.plain(sources, i).is_ready() for i in src.side.held):
-        return None
-    copies = [_fence.copies(src, sources)]
-    return Stream((), [Batch(tuple(range(len(sources))), 0, copies.pop)], math.inf, unattended=True)
-
-
-class _Job:
-    def describe(self, arrays: Any, dsts: Any, options: Options) -> Described:
-        src, sources, ours, dst, leaves, stream = describe_sides(arrays, dsts, options)
-        _, dst_index, _, accumulate, _, _ = options
-        if accumulate := accumulate is not False and parse_accumulate(accumulate):
-            check_addable(dst.side)
-        if dst_index is not None:
-            _agreement.check_paths(src.side, dst.side)
-        rows = parse_rows(dst_index, "dst_index", dst, ours.axes, accumulate)
-        theirs = Description(dst.side, rows, ours.axes, accumulate, nccl=ours.nccl)
-        here = place_in_job()
-        gathers = bool(ours.rows.owners) and not stream
-        entries = _host.read_manifest(ours.manifest) if ours.manifest else ()
-        planned = plan_halves(ours, theirs, here, gathers, entries)
-        backend, channels = _backends.choose(ours.nccl, src.side, dst.side), planned.plan.channels
-        call = Call(src, dst, channels, backend, (src.mark, dst.mark), gathers, ours, planned)
-        call.theirs = theirs
-        if ours.manifest and channels:  # One process has the values, and the others wait for them.
-            is_root = here.rank == min(src.side.processes)
-            call.planned, call.size = None, src.side.local_bytes + dst.side.local_bytes
-            call.side = b"\n" + ours.manifest * is_root
-            call.hear = functools.partial(_hear, ours, theirs, not is_root and bool(dst.side.held))
-        return call, sources, leaves, stream
+    def prepare_for_any_index(self, signature: Signature) -> "_JobCall":
+        """Sides whose shapes differ along one axis are taken to have an index there."""
+        assert signature.src and signature.dst
+        differing = _agreement.differing_axes(signature.src.side, signature.dst.side)
+        if any(axis is not None for axis in differing):
+            owners = tuple(-1 if axis is None else 0 for axis in differing)
+            axes = tuple(axis or 0 for axis in differing)
+            signature = signature._replace(src_owners=owners, dst_owners=owners, axes=axes)
+        prepared: _JobCall = self.session.prepare(signature)
+        return prepared
 
     def channels(self, arrays: Any, dsts: Any) -> Channels:
         senders, receivers = _trees.named_processes(arrays), _trees.named_processes(dsts)
-        return channels_of(senders, receivers, place_in_job().rank)
+        return channels_of(senders, receivers, self.session.here.rank)
 
-    def voters(self, call: Call) -> frozenset[int]:
-        assert call.src and call.dst
-        senders, receivers = call.src.side.processes, call.dst.side.processes
-        # A process that holds both sides has one answer to give, so then all vote together.
-        groups = [senders | receivers] if senders & receivers else [senders, receivers]
-        return next((group for group in groups if place_in_job().rank in group), frozenset())
+
+class _JobCall(PreparedCall):
+    """Only the types of host leaves take word from a peer: one process has their values."""
+
+    def __init__(self, session: Session, signature: Signature) -> None:
+        src, dst, here = signature.src, signature.dst, session.here
+        assert src and dst
+        if signature.accumulate:
+            check_addable(dst.side)
+        nccl = _backends.takes_nccl(signature.staging, here, signature.encrypt, src.side, dst.side)
+        sent = Description(
+            src.side, Rows(signature.src_owners), signature.axes, order=signature.order, nccl=nccl
+        )
+        received = Description(
+            dst.side, Rows(signature.dst_owners), signature.axes, signature.accumulate, nccl=nccl
+        )
+        gathers = bool(signature.src_owners) and not signature.streamed
+        self._outline = _halves.outline(sent, received, here, gathers)
+        super().__init__(session, signature, sent, received, gathers, (src.mark, dst.mark))
+
+        self.channels, self.program = self._outline.plan.channels, self._outline.plan.program
+        self.voters = _voters(src.side.processes, dst.side.processes, here.rank)
+        if len(here.hosts) > 1:
+            self.advice = _advise_committing(src, "arrays") or _advise_committing(dst, "dsts")
+        self._size = src.side.local_bytes + dst.side.local_bytes
+        self._speaks = bool(src.side.host) and here.rank == min(src.side.processes)
+        is_fixed = not (signature.src_owners or signature.dst_owners or src.side.host)
+        self._fixed_plan = self._outline.fill(NO_ROWS, NO_ROWS) if is_fixed else None
+
+    def plan(self, call: Call) -> Planned | None:
+        if self._fixed_plan:
+            return self._fixed_plan
+        entries = _host.read_manifest(call.manifest) if call.manifest else ()
+        planned = self._outline.fill(
+            call.src_rows, call.dst_rows, entries
+        )  # It checks the indices.
+        return None if call.manifest and self.channels else planned
+
+    def announce(self, call: Call) -> bytes:
+        """All processes must say the same, but one may say more. That one adds its manifest."""
+        return b"\n" + call.manifest if self._speaks else b"\n"
+
+    def listener(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
+        listens = self.holds_destinations and not self._speaks
+        sent, received = self.sent(call), self.received(call)
+        assert sent and received
+        return functools.partial(_hear, sent, received, self._session.here, listens)
+
+    def estimate(self, call: Call) -> int:
+        return self._size
 
 
 def _hear(
-    src: Description, dst: Description, listens: bool, text: bytes
+    src: Description, dst: Description, here: Place, listens: bool, text: bytes
 ) -> Callable[[bool], Planned]:
-    """Unless it `listens`, this process has no use for the root's host leaves, or is the root."""
+    """Unless it `listens`, this process has the host leaves' values, or has no use for them."""
     manifest = text[1:] if listens else src.manifest
-    entries = _host.read_manifest(manifest) if manifest else []
+    entries = _host.read_manifest(manifest) if manifest else []  # The peer may have none at all.
 
     def plan(gathers: bool) -> Planned:
         side = src.side
         if listens:
             side = _host.with_types(side, entries, min(side.processes), False)
-        return plan_halves(src._replace(side=side), dst, place_in_job(), gathers, entries)
+        outline = _halves.outline(src._replace(side=side), dst, here, gathers)
+        return outline.fill(src.rows, dst.rows, entries)
 
     return plan
 
 
-JOB = _Job()
+def _voters(senders: frozenset[int], receivers: frozenset[int], rank: int) -> frozenset[int]:
+    # A process that holds both sides has one answer to give, so then all vote together.
+    groups = [senders | receivers] if senders & receivers else [senders, receivers]
+    return next((group for group in groups if rank in group), frozenset())
+
+
+def _advise_committing(tree: Tree, role: str) -> str:
+    if not tree.uncommitted:
+        return ""
+    return (
+        f"Note that {tree.side.name(tree.uncommitted[0])} of {role} is uncommitted, so each "
+        f"process has it on a device of its own; commit it to the same devices in all, as with "
+        f"jax.device_put(x, jax.NamedSharding(mesh, jax.P()))."
+    )

@@ -1,11 +1,13 @@
-"""A destination that is still being sent. Waiting for that send keeps its memory; but its peer may
-be waiting for this call, so the wait must give way to a copy."""
+"""Waits for a destination that is still being sent, as in `b = transfer(a, b); transfer(b, a)`.
+
+If that send ends first, the destination keeps its memory. But the send's peer may be waiting for
+this very call, as in a swap. So the wait is bounded, and then gives way to a copy.
+"""
 
 import time
 from collections.abc import Callable
 
 from jax_xhost._base import _abi
-from jax_xhost._runtime._call import Call
 from jax_xhost._runtime._session import reap_all, sessions
 from jax_xhost._runtime._turn import Turn
 
@@ -15,20 +17,26 @@ _PATIENCE_FOR_A_CALL = 0.01  # The lender's peer has not called yet.
 _PATIENCE_FOR_BYTES = 0.1  # It has, and may have lost its core for a while.
 
 
-def outwait(numbers: list[int], turn: Turn, call: Call, take_turn: Callable[[], None]) -> None:
-    """Waits for these transfers to end, as long as that does no harm."""
+def outwait(
+    numbers: list[int],
+    turn: Turn,
+    take_turn: Callable[[], None],
+    only_receives: bool,
+    can_copy: bool,
+) -> None:
+    """Waits for the transfers with these numbers to end, as long as that does no harm."""
     # Until a sender has come, a call that only receives, and will be waited for, holds up nobody.
-    idles = bool(turn._waiters) and not any(sends for _, sends in call.channels)
+    idles = bool(turn.waiters) and only_receives
     for number in numbers:
         lender = next(filter(None, (s.pending.get(number) for s in sessions.copy())), None)
-        if lender and not _outwait(lender, turn, take_turn, idles, call.backend.host):
+        if lender and not _outwait(lender, turn, take_turn, idles, can_copy):
             return
 
 
 def _outwait(
     lender: Turn, turn: Turn, take_turn: Callable[[], None], idles: bool, can_copy: bool
 ) -> bool:
-    theirs, ours = lender._event, turn._event
+    theirs, ours = lender.event, turn.event
     since, pause = time.monotonic(), 0.0002
     while theirs.wait(_abi.RELEASED | _abi.UNLESS_MET, pause) is False:
         take_turn()  # Which lets it hear of its peers' calls.
@@ -43,5 +51,5 @@ def _outwait(
         ):
             return False
         pause = min(2 * pause, 0.01)
-    lender._advance()
+    lender.advance()
     return True

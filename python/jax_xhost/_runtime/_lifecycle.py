@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jax_xhost import _native
-from jax_xhost._base import _settings, _store
-from jax_xhost._memory import _fence
-from jax_xhost._runtime import _stage
+from jax_xhost._base import _settings, _store, _workers
+from jax_xhost._memory import _fence, _stage
+from jax_xhost._runtime._job_scope import JobScope
 from jax_xhost._runtime._session import (
     COUNTERS,
     Session,
@@ -23,8 +23,11 @@ from jax_xhost._runtime._session import (
 )
 from jax_xhost._tree import _placement
 
+# How long the exit waits for a thread of ours that is still compiling, or waiting for a device.
+_EXIT_SECONDS = 600
+
 _lock = threading.RLock()
-running: Session | None = None  # The job's, once it has started.
+_job: JobScope | None = None  # Once its session has started.
 _epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find each other.
 _forked = False
 closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
@@ -39,23 +42,27 @@ def refuse_if_forked() -> None:
         )
 
 
+def job_scope() -> JobScope:
+    return _job or _start_job()
+
+
 def job() -> Session:
-    return running or _start_job()
+    return job_scope().session
 
 
-def _start_job() -> Session:
-    global running
+def _start_job() -> JobScope:
+    global _job
     refuse_if_forked()
     with _lock:
-        if running is None:
+        if _job is None:
             here = _placement.place_in_job()
             names = [f"process {rank}" for rank in range(len(here.hosts))]
             session = Session(
                 "job", here.rank, names, _store.EpochStore(_epoch), _store.coordinator_host()
             )
             session.here = here
-            running = session
-        return running
+            _job = JobScope(session)
+        return _job
 
 
 def synchronize() -> None:
@@ -82,7 +89,7 @@ def shutdown() -> None:
 
     Processes that go on talking to each other must each call it, equally often.
     """
-    global running, _epoch
+    global _job, _epoch
     try:
         synchronize()
     finally:
@@ -90,7 +97,7 @@ def shutdown() -> None:
             try:
                 _release(flush=False)
             finally:
-                running = None
+                _job = None
                 _epoch += 1
                 _fence.reallocated = 0
                 _stage.counted.clear()
@@ -134,15 +141,13 @@ def configure(
         _native.Session("", 0, [""], None, [], _settings.Settings(**values), None).close()
     with _lock:
         for name in ("transport", "interface", "encrypt", "ports", "advertise"):
-            connected = running is not None and len(running.labels) > 1
+            connected = _job is not None and len(_job.session.labels) > 1
             if connected and name in values and values[name] != getattr(_settings.current(), name):
                 raise ValueError(
                     f"{name} cannot change while connections are open; configure it before the "
                     f"first transfer, or call shutdown() on every process first"
                 )
         _settings.update(values)
-        if running is not None and "staging" in values:
-            running.repeats.forget()
 
 
 def stats() -> dict[str, Any]:
@@ -159,7 +164,7 @@ def stats() -> dict[str, Any]:
             total["transports"][session.labels[int(peer)]] = transport
         for name in ("pending", "recent"):
             total[name] += [entry | {"peer": session.labels[entry["peer"]]} for entry in own[name]]
-        if session is running:
+        if _job and session is _job.session:
             total["listen_address"] = own["listen_address"]
     return total
 
@@ -173,16 +178,19 @@ def probe() -> dict[str, Any]:
 # coordination service and the devices are still there.
 @atexit.register
 def _at_exit() -> None:
-    _release(flush=not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    try:
+        _release(flush=not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+    finally:
+        _workers.join_all(_EXIT_SECONDS)
 
 
 def _in_forked_child() -> None:
     """The core has closed the child's descriptors, and will neither use nor free its sessions."""
-    global running, _forked, _lock, _inherited
+    global _job, _forked, _lock, _inherited
     _forked = _forked or bool(sessions or closers)
     # Freeing their arrays here could wait for threads that are gone.
     _inherited = [*sessions, *background]
-    running, _lock = None, threading.RLock()
+    _job, _lock = None, threading.RLock()
     for session in sessions:
         session.ending = threading.RLock()
     sessions.clear()

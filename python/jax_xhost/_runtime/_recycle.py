@@ -1,34 +1,53 @@
-"""Making slots."""
+"""Claims destinations ahead of their transfer, and makes slots of them."""
 
+import functools
 from typing import Any
 
-import jax
-
-from jax_xhost._base import _compat
-from jax_xhost._memory import _backends, _fence
+from jax_xhost._base import _compat, _settings
+from jax_xhost._memory import _backends, _held
 from jax_xhost._memory._aliasing import Ties
-from jax_xhost._memory._backend import Destinations
-from jax_xhost._runtime._call import Call
-from jax_xhost._runtime._repeats import Repeats
+from jax_xhost._memory._destinations import Destinations
+from jax_xhost._memory._fence import MAX_PROGRAMS, Fence
+from jax_xhost._memory._held import Held
 from jax_xhost._runtime._session import reap_all
 from jax_xhost._tree import _trees
-from jax_xhost._tree._description import Description
 from jax_xhost._tree._flatten import flatten, signature
 from jax_xhost._tree._slot import Slot, make_slot
+from jax_xhost._tree._trees import Tree
 
-_repeats = Repeats()
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _fence_for(tree: Tree, ties: Ties) -> Fence:
+    return Fence(tree, ties, commits=False)  # The transfer that fills them decides that.
+
+
+def locate_destinations(tree: Tree, leaves: list[Any]) -> Held:
+    """Their memory and ties. It raises if they cannot be claimed, and consumes nothing."""
+    reap_all()  # A source whose send has ended is no longer lent.
+    held = _held.locate(tree, leaves)
+    _held.find_ties(None, held)
+    if _held.is_lent(held):
+        backend = _backends.choose(_settings.current().staging, False, tree.side)
+        if not backend.can_copy_lent:
+            _held.check_not_lent(held)
+    return held
+
+
+def claim_ahead(held: Held) -> list[Any]:
+    """Consumes the leaves, and returns arrays that nobody else holds. It waits for nothing."""
+    return Destinations(held, _fence_for(held.tree, held.ties)).leaves()
 
 
 def slot_of(array: Any) -> Slot:
-    """For an array that has been fenced, or that nobody else has held."""
+    """For an array that has been claimed ahead, so that its transfer needs no second fence."""
     return make_slot(array, (_trees.SLOT, signature(array)))
 
 
-def _slots(tree: _trees.Tree, arrays: list[Any], ties: Ties) -> Any:
-    slots = list(map(slot_of, arrays))
-    for i, first in ties:
+def _slots(held: Held) -> Any:
+    slots = list(map(slot_of, claim_ahead(held)))
+    for i, first in held.ties:
         slots[i] = slots[first]
-    return tree.unflatten(slots)
+    return held.tree.unflatten(slots)
 
 
 def recycle(arrays: Any) -> Any:
@@ -39,25 +58,11 @@ def recycle(arrays: Any) -> Any:
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("recycle")
-    reap_all()  # A source whose send has ended is no longer borrowed.
-    if taken := _repeats.find(recycle, None, arrays):
-        _repeats.claim(taken, False)
-        return jax.tree.map(slot_of, taken.as_they_are())
-    tree, leaves = flatten(arrays, "recycle's arrays")
-    _, held, shared = _backends.find_memory(None, [], tree, leaves)
-    assert held is not None
-    _backends.check_not_lent(held)
-    if not shared:
-        backend = _backends.choose(False, tree.side)
-        call = Call(None, tree, (), backend, (0, 0), False, Description(tree.side), None)
-        _repeats.learn(recycle, call, [], leaves)
-    fenced = Destinations(held)
-    return _slots(tree, fenced.leaves(), fenced.ties)
+    return _slots(locate_destinations(*flatten(arrays, "recycle's arrays")))
 
 
 def reserve(specs: Any) -> Any:
     """Allocates a `Slot` for each `jax.ShapeDtypeStruct`, which must have a sharding."""
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("reserve")
-    tree, leaves = flatten(specs, "reserve's specs")
-    return _slots(tree, list(map(_fence.allocate, leaves, tree.side.leaves)), ())
+    return _slots(_held.locate(*flatten(specs, "reserve's specs")))

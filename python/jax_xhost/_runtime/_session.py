@@ -1,27 +1,32 @@
-"""A session of the core: this job's, or a link's."""
+"""A session of the core: this job's, or a link's. It owns the threads, and the calls under way."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 from jax_xhost import _native
-from jax_xhost._base import _abi, _settings
-from jax_xhost._base._errors import Failure, TransferError, make_error, printable
+from jax_xhost._base import _abi, _settings, _workers
+from jax_xhost._base._errors import TransferError, make_error, printable
 from jax_xhost._base._settings import logger
-from jax_xhost._runtime._repeats import Repeats
+from jax_xhost._native import Failure
+from jax_xhost._runtime._failures import Failures
 from jax_xhost._tree import _placement
 from jax_xhost._tree._tiling import Place
 
 COUNTERS = ("transfers", "bytes_sent", "bytes_received")
-# Causes to remember. Of an older one, a late error would be raised again; and an older
-# cancellation that nobody has asked about is never raised.
-_MAX_CAUSES = 1024
+# A program that makes more kinds of call in turn prepares and compiles again. Each that is kept
+# holds its plan and its compiled programs, about 300 KiB for a single array.
+_MAX_PREPARED = 256
+# A signal handler may close a session from under a lock for which one of its threads is waiting.
+# So closing waits only this long for them. At exit, any that are left are joined.
+_JOIN_SECONDS = 1
 
 numbers = itertools.count(1)  # Of the calls of all sessions.
 
@@ -29,14 +34,8 @@ numbers = itertools.count(1)  # Of the calls of all sessions.
 Listener: TypeAlias = Callable[[int, bytes | None], None]
 
 
-class Pending(Protocol):
-    """What a session needs of a `Turn`."""
-
-    _id: int
-
-    def _advance(self) -> None: ...
-    def _outwait(self) -> None: ...
-    def _error(self, failure: Failure) -> TransferError: ...
+def _prepare(signature: Any) -> Any:
+    return signature.scope.prepare(signature)
 
 
 class Session:
@@ -64,17 +63,20 @@ class Session:
         self._list = background if listener else sessions
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
         self.identity = name  # The same in all of this job's processes, and in no other session.
-        self.pending: dict[int, Any] = {}
-        self.repeats = Repeats()
+        self.pending: dict[int, Any] = {}  # By number, the `Turn`s whose memory the core may use.
+        # Gives the `PreparedCall` for a `Signature`.
+        self.prepare = functools.lru_cache(maxsize=_MAX_PREPARED)(_prepare)
+        self.failures = Failures(wanted=listener is None)
         self.closed = False
         self.ending = threading.RLock()  # Held to end a transfer's loans, or to record its error.
         self._reports: dict[int, int] = {}  # The ids of calls that need a look.
-        self._unreported: dict[int, tuple[Pending, Failure]] = {}  # By cause.
-        self._cancellations: collections.deque[int] = collections.deque()  # Some of those causes.
-        self._reported: dict[int, int] = {}  # By cause, the first transfer that it does not cover.
         self._finishing = threading.Lock()  # Taken for good by the first thread to close it.
-        self._thread = threading.Thread(target=self._serve, name="jax_xhost", daemon=True)
-        self._thread.start()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.native.close)
+            self.workers = _workers.Workers()
+            on_failure.callback(self.workers.stop)
+            self._thread = _workers.start_thread("jax_xhost", self._serve)
+            on_failure.pop_all()
         self._list.append(self)
 
     def _serve(self) -> None:
@@ -111,45 +113,25 @@ class Session:
     def _advance_reported(self) -> None:
         for key, number in self._reports.copy().items():
             if turn := self.pending.get(number):
-                turn._advance()
+                turn.advance()
             self._reports.pop(key, None)
 
-    def record(self, turn: Pending, failure: Failure) -> bool:
-        """Keeps a failure for `synchronize` to raise. False if its cause is known already."""
-        code, _, _, cause, cancelled = failure
-        if self.listener or cause in self._unreported or turn._id < self._reported.get(cause, 0):
-            return False
-        if code == _abi.CANCELLED:  # By this process, which needs no telling.
-            return cancelled
-        self._unreported[cause] = turn, failure
-        if cancelled:
-            self._cancellations.append(cause)
-            if len(self._cancellations) > _MAX_CAUSES:
-                self._unreported.pop(self._cancellations.popleft(), None)
-        return True
-
-    def report(self, failure: Failure, dsts: Any) -> TransferError:
-        """The exception for a failure. Its cause is now reported for every transfer started so far.
-
-        That includes those which it is yet to reach.
-        """
-        _, _, peer, cause, _ = failure
+    def report(self, failure: Failure, dsts: Any, advice: str = "") -> TransferError:
+        """The exception for a failure, whose cause now counts as reported for all calls so far."""
         self.reap()
         with self.ending:
-            self._unreported.pop(cause, None)
-            if cause:
-                self._reported[cause] = next(numbers)
-                if len(self._reported) > _MAX_CAUSES:
-                    del self._reported[next(iter(self._reported))]
-        return make_error(failure, self.labels[peer] if peer >= 0 else None, dsts)
+            self.failures.mark_reported(failure.cause, next(numbers))
+        peer = self.labels[failure.peer] if failure.peer >= 0 else None
+        return make_error(failure, peer, dsts, advice)
 
     def wait_for_all(self) -> None:
         for turn in list(self.pending.values()):
-            turn._outwait()
+            turn.wait_until_released()
 
     def raise_unreported(self) -> None:
-        for turn, failure in list(self._unreported.values()):
-            raise turn._error(failure)
+        if unreported := self.failures.oldest():
+            turn, failure = unreported.call(), unreported.failure
+            raise turn.error(failure) if turn else self.report(failure, None)
 
     def close(self, flush: bool) -> None:
         """With `flush`, sends first end under their timeouts. Unmatched receives never do."""
@@ -165,15 +147,16 @@ class Session:
                 self._finish()
 
     def _finish(self) -> None:
-        if self._thread is not threading.current_thread():
-            # A signal handler may have come here from under a lock for which the thread waits.
-            self._thread.join(1)
-        self.repeats.forget()
+        self.workers.stop()
+        _workers.join([self._thread, *self.workers.threads], _JOIN_SECONDS)
+        self.prepare.cache_clear()
         for turn in list(self.pending.values()):
-            turn._advance()
+            turn.advance()
         counters = self.stats()
         closed_counters.update({name: counters[name] for name in COUNTERS})
-        if self._unreported:  # First, so that `synchronize` always finds it in one of the two.
+        if (
+            self.failures.oldest()
+        ):  # First, so that `synchronize` always finds it in one of the two.
             closed_with_errors.append(self)
         with contextlib.suppress(ValueError):
             self._list.remove(self)

@@ -1,6 +1,7 @@
 """A call's turn in the core, and the memory that must outlive it."""
 
 import contextlib
+import enum
 import math
 import time
 from collections.abc import Callable
@@ -8,128 +9,163 @@ from types import FrameType
 
 from jax_xhost import _native
 from jax_xhost._base import _abi
-from jax_xhost._base._errors import Failure, TransferError, reason_of
+from jax_xhost._base._errors import TransferError, reason_of
 from jax_xhost._base._settings import logger
-from jax_xhost._memory._arrivals import Arrivals
-from jax_xhost._memory._backend import Destinations
+from jax_xhost._memory._backend import CallMemory
+from jax_xhost._native import Failure
 from jax_xhost._runtime._call import Channels
 from jax_xhost._runtime._session import Session, numbers
-from jax_xhost._runtime._stage import Stage
+
+
+class State(enum.Enum):
+    """What a turn still needs from Python. It goes through these in order, and may skip some."""
+
+    STARTING = enum.auto()  # The caller is still gathering its memory.
+    AWAITING_PLAN = enum.auto()  # It must be bound once its peers have described their side.
+    MOVING = enum.auto()  # It must be released once the core has ended it.
+    RELEASED = enum.auto()  # Its sources are the user's again, and any failure is recorded.
+
+
+STARTING, AWAITING_PLAN, MOVING, RELEASED = State
 
 
 class Turn:
-    """It is in its session's `pending` from before the core has its memory until the core lets go.
+    """It exists before the core knows of the call, so Ctrl-C can never lose track of one.
 
-    Its methods are private because users see them on a `Transfer`.
+    From before the core has its memory until the core lets go, it is in its session's `pending`.
+    That keeps the memory alive, even if the user drops the `Transfer`.
     """
 
     __slots__ = (
-        "_binder",
-        "_destinations",
-        "_event",
-        "_id",
-        "_loans",
+        "__weakref__",
+        "_advice",
+        "_bind_if_met",
         "_recorded",
-        "_returned",
-        "_session",
-        "_stage",
-        "_tag",
-        "_waiters",
+        "event",
+        "handed_back",
+        "loans",
+        "memory",
+        "number",
+        "session",
+        "state",
+        "tag",
+        "waiters",
     )
 
     def __init__(
-        self, session: Session, tag: bytes, caller: FrameType | None, counted: bool
+        self, session: Session, tag: bytes, caller: FrameType | None = None, counted: bool = False
     ) -> None:
-        self._session, self._tag = session, tag
-        self._id = number = next(numbers)
-        self._event = _native.Event(session.native, number, tag, caller, counted)
-        self._loans = _native.Loans(number)
-        self._destinations: Destinations | Arrivals | _native.Taken | None = None
-        self._binder: Callable[[], None] | None = None  # While it waits for its peers' side.
-        self._stage: Stage | None = None
-        self._returned = self._recorded = False  # Its destinations; its failure.
-        self._waiters = 0
+        """`caller` is the user's frame. Only a call that is `counted` shows in `stats()`."""
+        self.session, self.tag, self.state = session, tag, STARTING
+        self.number = number = next(numbers)
+        self.event = _native.Event(session.native, number, tag, caller, counted)
+        self.loans = _native.Loans(number)
+        self.memory: CallMemory | None = None
+        self.waiters = 0  # While somebody waits, a failure is raised there and not logged.
+        self.handed_back = False  # Whether `result()` has given the user the destinations.
+        self._recorded = False  # Whether the session has been told of its failure.
+        self._bind_if_met: Callable[[], None] | None = None
+        self._advice = ""
 
-    def _wait(self, stage: int, seconds: float = math.inf) -> bool | Failure:
-        """Meanwhile it binds the calls that are ready for it, which spares them a thread hop."""
+    def keep(self, memory: CallMemory | None, advice: str = "") -> None:
+        """Call this before the core is given any memory."""
+        self.memory, self._advice, self.state = memory, advice, MOVING
+        self.session.pending[self.number] = self
+
+    def await_plan(self, bind_if_met: Callable[[], None]) -> None:
+        self._bind_if_met, self.state = bind_if_met, AWAITING_PLAN
+
+    def wait(self, stage: int, seconds: float = math.inf) -> bool | Failure:
+        """Whether the stage came in time, or else the call's failure.
+
+        Meanwhile it binds the calls that are ready for it, which spares them a thread hop.
+        """
         deadline = time.monotonic() + seconds
-        while (outcome := self._event.wait(stage | _abi.UNLESS_MET, seconds)) is False:
-            self._session.reap()
+        while (outcome := self.event.wait(stage | _abi.UNLESS_MET, seconds)) is False:
+            self.session.reap()
             if (seconds := deadline - time.monotonic()) <= 0:
                 break
         return outcome
 
-    def _await(self, stage: int, seconds: float = math.inf) -> bool:
+    def reach(self, stage: int, seconds: float = math.inf) -> bool:
         """Whether the stage came in time. Raises the call's error."""
-        self._waiters += 1
+        self.waiters += 1
         try:
-            if isinstance(outcome := self._wait(stage, seconds), tuple):
-                raise self._error(outcome)
+            if isinstance(outcome := self.wait(stage, seconds), Failure):
+                raise self.error(outcome)
             return outcome
         finally:
-            self._waiters -= 1
+            self.waiters -= 1
 
-    def _outwait(self) -> None:
-        """Waits until the core has let go, and leaves any error to the session."""
-        self._waiters += 1
+    def wait_until_released(self) -> None:
+        """Waits until the core has let go of the memory, and leaves any error to the session."""
+        self.waiters += 1
         try:
-            if self._event.started:
-                self._wait(_abi.RELEASED)
-                self._advance()
+            if self.event.started:
+                self.wait(_abi.RELEASED)
+                self.advance()
         finally:
-            self._waiters -= 1
+            self.waiters -= 1
 
-    def _error(self, failure: Failure) -> TransferError:
+    def error(self, failure: Failure) -> TransferError:
         """The error to raise, which then counts as reported."""
         self._recorded = True
-        self._advance()
-        kept = None if self._returned else self._destinations
-        return self._session.report(failure, kept and kept.as_they_are())
+        self.advance()
+        destinations = None if self.handed_back or not self.memory else self.memory.destinations
+        dsts = destinations.as_they_are() if destinations else None
+        return self.session.report(failure, dsts, self._advice)
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Binds it if it can, and releases it if it has ended. Any thread may, at any time.
 
         Several may at once. Each waits for the one that is ahead, or its caller could go on to
         donate a source that is still lent, or to miss an error.
         """
-        if (binder := self._binder) is not None:
-            binder()
-            if self._event.bound:
-                self._binder = None
-        if (stage := self._stage) and self._event.wait(_abi.RELEASED, 0) is False:
-            stage.poke()
-        outcome = self._event.wait(_abi.ENDED, 0)
+        if self.state is RELEASED:
+            return
+        event = self.event
+        if (bind_if_met := self._bind_if_met) is not None:
+            bind_if_met()
+            if event.bound:
+                self._bind_if_met, self.state = None, MOVING
+        if self.memory:
+            self.memory.advance()
+        outcome = event.wait(_abi.ENDED, 0)
         if outcome is False:
             return
         if outcome is not True:
             self._record(outcome)
-            if self._event.wait(_abi.RELEASED, 0) is False:
+            if event.wait(_abi.RELEASED, 0) is False:
                 return
         self._release()
 
-    def _record(self, failure: Failure) -> None:
-        with self._session.ending:
-            is_news = not self._recorded and self._session.record(self, failure)
-            self._recorded = True
-        # Under no lock of ours, for which a thread that holds a log handler's may be waiting.
-        if is_news and failure[4]:
-            logger.debug("%s", failure[1])
-        elif is_news and not self._waiters:
-            logger.error("a transfer failed: %s", failure[1])
-
-    def _release(self) -> None:
-        if (stage := self._stage) and self._session.closed:
-            stage.join(1)
-        self._binder = self._stage = None
-        with self._session.ending:
-            self._loans.clear()
-        self._session.pending.pop(self._id, None)
-
-    def _refuse(self, channels: Channels, error: BaseException) -> None:
+    def refuse(self, channels: Channels, error: BaseException) -> None:
         """Takes its turn with no memory, so that no later call matches the wrong partner.
 
         If the error came after its memory was bound, it goes on instead.
         """
         with contextlib.suppress(ValueError):  # The session has closed.
-            self._event.refuse(channels, reason_of(error))
-        self._advance() if self._event.started else self._release()
+            self.event.refuse(channels, reason_of(error))
+        if self.event.started:
+            self.advance()
+        else:
+            self._release()
+
+    def _record(self, failure: Failure) -> None:
+        with self.session.ending:
+            is_news = not self._recorded and self.session.failures.add(self, failure)
+            self._recorded = True
+        # Under no lock of ours, for which a thread that holds a log handler's may be waiting.
+        if is_news and failure.cancelled:
+            logger.debug("%s", failure.message)
+        elif is_news and not self.waiters:
+            logger.error("a transfer failed: %s", failure.message)
+
+    def _release(self) -> None:
+        self._bind_if_met = None
+        with self.session.ending:
+            if self.memory:
+                self.memory.release()
+            self.loans.clear()
+        self.session.pending.pop(self.number, None)
+        self.state = RELEASED

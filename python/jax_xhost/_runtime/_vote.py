@@ -29,25 +29,27 @@ def _rounds(voters: frozenset[int], here: Place) -> tuple[Plan, Plan]:
 
 def unanimous(own: bool, voters: frozenset[int], topic: bytes) -> bool:
     """Whether all voters pass True. They take their votes on one topic in the same order."""
+    if len(voters) < 2:
+        return own
     session = _lifecycle.job()
     digest = hashlib.blake2b(repr((topic, sorted(voters))).encode(), digest_size=8).hexdigest()
     tag = b"\xffdone(everywhere=True) " + digest.encode()  # No user's tag begins with this byte.
     votes = np.full((3, len(voters)), own, np.uint8)
-    rounds = [(Turn(session, tag, None, False), plan) for plan in _rounds(voters, session.here)]
+    rounds = [(Turn(session, tag), plan) for plan in _rounds(voters, session.here)]
     try:
         for (turn, plan), src, dst in zip(rounds, votes, votes[1:], strict=False):
             assert plan.plain_pages is not None
-            turn._loans.add(votes, ())
-            session.pending[turn._id] = turn
+            turn.loans.add(votes, ())
+            turn.keep(None)
             addresses = [src.ctypes.data], [dst.ctypes.data]
             timeout = _settings.current().timeout
-            turn._event.bind(
+            turn.event.bind(
                 timeout, (0, 0), plan.program, *addresses, *plan.plain_pages, (), (), ()
             )
-            turn._await(_abi.ENDED)
-            turn._advance()
+            turn.reach(_abi.ENDED)
+            turn.advance()
     except BaseException as error:
         for turn, plan in rounds:
-            turn._refuse(plan.channels, error)
+            turn.refuse(plan.channels, error)
         raise
     return bool(votes[2].all())

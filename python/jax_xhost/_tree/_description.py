@@ -17,6 +17,7 @@ from jax_xhost._base._errors import printable
 from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, Leaf, Side
 from jax_xhost._tree._rows import NO_ROWS, Axes, Rows, check_rows
 from jax_xhost._tree._tiling import Tiling
+from jax_xhost._tree._trees import Tree
 
 
 class Description(NamedTuple):
@@ -28,22 +29,42 @@ class Description(NamedTuple):
     manifest: bytes = b""  # Of the host leaves. One process appends it to what all of them say.
     nccl: bool = False  # Whether NCCL can carry it.
 
+    def of_call(self, rows: Rows, manifest: bytes) -> "Description":
+        """With one call's indices and host leaves."""
+        return Description(
+            self.side, rows, self.axes, self.accumulate, self.order, manifest, self.nccl
+        )
+
 
 _WITHOUT_MEMORY = {leaf.text: leaf for leaf in (HOST_LEAF, CALLABLE)}
 
 
 @functools.lru_cache(maxsize=256)
-def shifted(side: Side, first_rank: int) -> Side:
-    """The side as a link numbers its processes."""
-    step = first_rank << _abi.PROCESS_SHIFT
-    tilings = {
-        tiling: Tiling(tiling.grid, tuple(tuple(d + step for d in ids) for ids in tiling.holders))
-        for tiling in {leaf.tiling for leaf in side.leaves}
-    }
-    moved = {
-        x: dataclasses.replace(x, tiling=tilings[x.tiling]) for x in set(side.leaves) if x.platform
-    }
-    return Side(side.paths, tuple(moved.get(leaf, leaf) for leaf in side.leaves))
+def on_link(tree: Tree, ranks: range, sends: bool) -> Side:
+    """The tree's side, with its job's processes numbered as the link does: by `ranks`.
+
+    Each process has an uncommitted array on a device of its own, and JAX takes them for one value.
+    So every process receives it, and the first one sends it, as with a host leaf.
+    """
+    step = ranks.start << _abi.PROCESS_SHIFT
+
+    @functools.cache
+    def shifted(tiling: Tiling) -> Tiling:
+        return Tiling(tiling.grid, tuple(tuple(d + step for d in ids) for ids in tiling.holders))
+
+    @functools.cache
+    def moved(leaf: Leaf, committed: bool) -> Leaf:
+        if not leaf.platform:
+            return leaf
+        if committed or len(leaf.devices) != 1 or len(ranks) == 1:
+            return dataclasses.replace(leaf, tiling=shifted(leaf.tiling))
+        holders = ranks[:1] if sends else ranks
+        devices = tuple(rank << _abi.PROCESS_SHIFT | leaf.devices[0] for rank in holders)
+        return dataclasses.replace(leaf, tiling=Tiling(leaf.tiling.grid, (devices,)))
+
+    uncommitted = {*tree.uncommitted, *(i for i, x in tree.types.items() if not x.committed)}
+    leaves = (moved(leaf, i not in uncommitted) for i, leaf in enumerate(tree.side.leaves))
+    return Side(tree.side.paths, tuple(leaves))
 
 
 @functools.lru_cache(maxsize=256)

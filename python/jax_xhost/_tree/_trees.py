@@ -1,9 +1,10 @@
 """Checks and describes the pytrees that users pass."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ ARRAY, SLOT, SPEC, SCALAR, ROWS, FUNCTION, PLACE = (
 )  # fmt: skip
 PYTHON_TYPES = (bool, int, float, complex, str, bytes)
 _HOST = (SCALAR, ROWS, FUNCTION)
-_PLACE_TYPES = (Sharding, jax.Device, Format)
+_PLACE_TYPES = (Sharding, jax.Device, Format, jax.P)
 
 CONVERTED = "the result of convert"
 _ACCEPTED = {
@@ -31,6 +32,7 @@ _ACCEPTED = {
     "recycle's arrays": (ARRAY,),
     "reserve's specs": (SPEC,),
 }
+ROLES = tuple(_ACCEPTED)
 _CURES = {
     ARRAY: "a jax.Array; use recycle to turn arrays into slots",
     SLOT: "a Slot, which cannot be read and needs no recycling; pass it as a destination",
@@ -41,37 +43,47 @@ _CURES = {
 }
 
 
+class ArrayType(NamedTuple):
+    """What JAX knows of an array, slot or spec beyond its `Leaf`. Peers need none of it."""
+
+    dtype: Any
+    sharding: Sharding  # Of the plain array, if the leaf is typed PRNG keys and has memory.
+    weak_type: bool
+    committed: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tree:
     """All that is the same from call to call. Its lists are in the order of the paths."""
 
     side: Side
     kinds: tuple[str, ...]
+    types: dict[int, ArrayType]  # Of the arrays, slots and specs.
     key_dtypes: dict[int, Any]  # Of the leaves that are typed PRNG keys.
+    places: dict[int, Sharding | Format]  # Of the leaves that only say where to allocate.
     structure: Any
     order: list[int] | None  # Where each leaf is in the pytree's own order, if that differs.
-    uncommitted: bool  # Whether a leaf is, so that each process has it on a device of its own.
-    comparable: bool = True  # False if its containers' metadata cannot be, so it is used only once.
+    # The arrays that are not committed, so that each process has them on a device of its own.
+    uncommitted: tuple[int, ...]
 
     @functools.cached_property
     def mark(self) -> int:
         """A side of a JaxXhost_Origin."""
-        return self.side.digest << 1 | self.uncommitted
+        return self.side.digest << 1 | bool(self.uncommitted)
+
+    @functools.cached_property
+    def all_held(self) -> bool:
+        return len(self.side.held) == len(self.kinds)
 
     @functools.cached_property
     def all_held_arrays(self) -> bool:
         """The common case, in which the leaves are the plain arrays to work on."""
-        held = len(self.side.held) == len(self.kinds)
-        return held and not self.key_dtypes and set(self.kinds) <= {ARRAY}
+        return self.all_held and not self.key_dtypes and set(self.kinds) <= {ARRAY}
 
     @functools.cached_property
     def all_remote_arrays(self) -> bool:
         """As the destinations of a process that only sends may be: there is nothing to do."""
         return not self.side.held and set(self.kinds) <= {ARRAY}
-
-    @functools.cached_property
-    def places(self) -> list[int]:
-        return [i for i, kind in enumerate(self.kinds) if kind is PLACE]
 
     def plain(self, leaves: Sequence[Any], index: int) -> Any:
         """The plain array behind a leaf, if there is one."""
@@ -104,8 +116,16 @@ class Tree:
 @functools.lru_cache(maxsize=1024)
 def plain_part(tree: Tree, members: tuple[int, ...]) -> Tree:
     """A list of the plain arrays behind these leaves."""
-    structure = jax.tree.structure([0] * len(members))
-    return Tree(subset(tree.side, members), (ARRAY,) * len(members), {}, structure, None, False)
+    return Tree(
+        side=subset(tree.side, members),
+        kinds=(ARRAY,) * len(members),
+        types={at: tree.types[i] for at, i in enumerate(members) if i in tree.types},
+        key_dtypes={},
+        places={},
+        structure=jax.tree.structure([0] * len(members)),
+        order=None,
+        uncommitted=(),
+    )
 
 
 def path_text(path: Any) -> str:
@@ -177,6 +197,28 @@ def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
     return getattr(layout, "major_to_minor", None)
 
 
+def _array_type(leaf: Any, kind: str) -> ArrayType:
+    if kind is SPEC:
+        return ArrayType(leaf.dtype, leaf.sharding, leaf.weak_type, committed=True)
+    array = leaf._array if kind is SLOT else leaf
+    plain = _compat.key_data(array) if _placement.is_key_dtype(array.dtype) else array
+    return ArrayType(array.dtype, plain.sharding, plain.weak_type, plain.committed)
+
+
+def _place(leaf: Any, subject: str) -> Any:
+    """Where a device, a PartitionSpec, a sharding or a format says to allocate."""
+    if isinstance(leaf, jax.Device):
+        return jax.sharding.make_single_device_sharding(leaf)
+    if not isinstance(leaf, jax.P):
+        return leaf
+    if (mesh := _compat.current_mesh()).empty:
+        raise ValueError(
+            f"{subject} is a PartitionSpec, but no mesh is set; call it under jax.set_mesh(mesh), "
+            f"or pass jax.NamedSharding(mesh, spec)"
+        )
+    return jax.NamedSharding(mesh, leaf)
+
+
 def describe(tree: Any, role: str) -> Tree:
     entries, structure = jax.tree.flatten_with_path(tree)
     if len(entries) > _abi.MAX_LEAVES:
@@ -187,13 +229,15 @@ def describe(tree: Any, role: str) -> Tree:
     order = sorted(range(len(paths)), key=paths.__getitem__)
     paths.sort()
     leaves: list[Leaf] = []
-    kinds, key_dtypes = [], {}
+    kinds, types, key_dtypes, places = [], {}, {}, {}
     for i, (path, place) in enumerate(zip(paths, order, strict=True)):
         given, subject = entries[place][1], f"{name_of(path)} of {role}"
         if i and path == paths[i - 1]:
             raise ValueError(f"two leaves of {role} have the path {path!r}; rename one of them")
         kind = _kind(given, subject, role)
         kinds.append(kind)
+        if kind is PLACE:
+            places[i] = _place(given, subject)
         if kind not in (ARRAY, SLOT, SPEC):
             leaves.append(CALLABLE if kind is FUNCTION else HOST_LEAF)
             continue
@@ -209,11 +253,18 @@ def describe(tree: Any, role: str) -> Tree:
             )
         if len(leaf.shape) > leaf.ndim:
             key_dtypes[i] = given.dtype
+        types[i] = _array_type(given, kind)
         leaves.append(leaf)
-    in_order = order == list(range(len(order)))
-    side = Side(tuple(paths), tuple(leaves))
-    uncommitted = any(isinstance(leaf, jax.Array) and not leaf.committed for _, leaf in entries)
-    return Tree(side, tuple(kinds), key_dtypes, structure, None if in_order else order, uncommitted)
+    return Tree(
+        side=Side(tuple(paths), tuple(leaves)),
+        kinds=tuple(kinds),
+        types=types,
+        key_dtypes=key_dtypes,
+        places=places,
+        structure=structure,
+        order=None if order == list(range(len(order))) else order,
+        uncommitted=tuple(i for i in types if kinds[i] is ARRAY and not types[i].committed),
+    )
 
 
 def named_processes(tree: Any) -> frozenset[int]:
@@ -225,8 +276,9 @@ def named_processes(tree: Any) -> frozenset[int]:
         leaves = []
     for leaf in leaves:
         sharding = None if isinstance(leaf, _compat.Tracer) else getattr(leaf, "sharding", leaf)
-        if isinstance(sharding, jax.Device):
-            sharding = jax.sharding.make_single_device_sharding(sharding)
+        if isinstance(sharding, jax.Device | jax.P):
+            with contextlib.suppress(ValueError):
+                sharding = _place(sharding, "")
         if _names_devices(sharding):
             shardings.add(sharding)
     return frozenset(device.process_index for s in shardings for device in s.device_set)

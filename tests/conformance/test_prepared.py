@@ -1,4 +1,4 @@
-"""A call like an earlier one takes a shorter path, which must keep every promise of the first."""
+"""A call like an earlier one is not prepared again, and one that differs at all is."""
 
 import contextlib
 import dataclasses
@@ -25,8 +25,7 @@ from harness import (
     pointers,
     slow_copy,
 )
-from jax_xhost import _native
-from jax_xhost._runtime import _repeats, _session
+from jax_xhost._runtime import _lifecycle, _session
 
 pytestmark = over("shm")
 
@@ -34,14 +33,15 @@ OLD, NEW = pattern((16, 16), seed=1), pattern((16, 16), seed=2)
 
 
 def start(src, dst, repeats=True, **options):
-    """Starts a transfer, and checks which path it took."""
+    """Starts a transfer, and checks whether it found a prepared call."""
+    before = _lifecycle.job().prepare.cache_info().hits
     transfer = jax_xhost.start_transfer(src, dst, **options)
-    assert isinstance(transfer._destinations, _native.Taken) == repeats
+    assert _lifecycle.job().prepare.cache_info().hits - before == repeats
     return transfer
 
 
 def teach(me, values):
-    """Makes a repeat of sending such values from rank 0 to rank 1."""
+    """Prepares the call that sends such values from rank 0 to rank 1."""
     start(me.array(values, 0), me.zeros_like(values, 1), repeats=False).wait()
     start(me.array(values, 0), me.zeros_like(values, 1)).wait()
 
@@ -150,7 +150,7 @@ def test_shared_memory_and_deleted_leaves_are_still_found(pair):
             sides = [[side[0], dead] if side is tree else side for side in (src, dst)]
             with pytest.raises(ValueError, match="deleted"):
                 jax_xhost.transfer(*sides)
-        result = start([src[0], src[0]], [dst[0], dst[0]], repeats=False).result()
+        result = start([src[0], src[0]], [dst[0], dst[0]]).result()
         if me.rank == 1:
             assert result[0] is result[1]
             assert_equal(result, [NEW, NEW])
@@ -216,30 +216,30 @@ def test_memory_that_numpy_can_see_is_never_written(pair):
             assert jax_xhost.stats()["reallocated"] == 1
 
 
-def test_each_setting_of_the_callers_is_noticed(pair):
+def test_a_prepared_call_serves_under_any_setting(pair):
     @pair.run
     def _(me):
         with jax.enable_x64():
             wide = pattern(8, np.int64)
             teach(me, wide)
             src, dst = me.array(wide, 0), me.zeros_like(wide, 1)
-        result = start(src, dst, repeats=False).result()
+        result = start(src, dst).result()
         if me.rank == 1:
             with jax.enable_x64():
                 assert_equal(result, wide)
 
         teach(me, NEW)
-        for context, repeats in [
-            (jax.disable_jit, False),
-            (lambda: jax.debug_nans(True), False),
-            (lambda: jax.debug_infs(True), False),
-            (lambda: jax.set_mesh(me.sharding([0, 1]).mesh), False),
-            (lambda: jax.transfer_guard("disallow"), False),
-            (contextlib.nullcontext, True),
+        for context in [
+            jax.disable_jit,
+            lambda: jax.debug_nans(True),
+            lambda: jax.debug_infs(True),
+            lambda: jax.set_mesh(me.sharding([0, 1]).mesh),
+            lambda: jax.transfer_guard("disallow"),
+            contextlib.nullcontext,
         ]:
             src, dst = me.array(NEW, 0), me.array(OLD, 1)
             with context():
-                result = start(src, dst, repeats).result()
+                result = start(src, dst).result()
             if me.rank == 1:
                 assert_equal(result, NEW)
 
@@ -287,12 +287,12 @@ def test_a_source_whose_computation_failed_consumes_nothing_and_takes_its_turn(p
             assert_equal(dst[1], OLD)
 
 
-def test_narrow_types_stay_on_the_general_path(pair):
+def test_narrow_types_are_copied_in_every_call(pair):
     @pair.run
     def _(me):
         for seed in range(2):
             narrow = pattern(8, jnp.int4, seed)
-            result = start(me.array(narrow, 0), me.zeros_like(narrow, 1), repeats=False).result()
+            result = start(me.array(narrow, 0), me.zeros_like(narrow, 1), repeats=seed > 0).result()
             if me.rank == 1:
                 assert_equal(result, narrow)
 
@@ -357,7 +357,7 @@ def test_a_link_plans_again_when_the_other_end_changes(pair, first):
             transfer = call(str(step), values, dims)
             transfer.wait()
             if me.rank == 1:
-                assert transfer._event.guessed == (step > 0)
+                assert transfer._turn.event.guessed == (step > 0)
                 assert_equal(transfer.result(), values)
         with pytest.raises(jax_xhost.MismatchError) as caught:
             call("last", NEW.reshape(8, 32), rows).wait()
@@ -380,7 +380,7 @@ class Owner:
         return 0
 
 
-def test_metadata_neither_fills_the_table_nor_keeps_arrays_alive(pair):
+def test_metadata_need_not_be_comparable_and_keeps_no_array_alive(pair):
     @pair.run
     def _(me):
         def boxed(label):
@@ -395,38 +395,25 @@ def test_metadata_neither_fills_the_table_nor_keeps_arrays_alive(pair):
         gc.collect()
         assert result() is None
 
-        for _ in range(_repeats._MAX_REPEATS + 1):
+        for _ in range(3):
             start(*boxed(np.arange(2)), repeats=False).wait()
         teach(me, NEW)
 
 
-def test_threads_share_a_table_that_is_renewed_under_them(pair):
+def test_threads_share_caches_that_overflow_under_them(pair):
     @pair.run
     def _(me):
         def exchange(tag):
             for step in range(150):
-                values = pattern(1 + step // 3 % 5, seed=step)
-                result = me.move(values, tag=tag).result()
-                if me.rank == 1:
-                    assert_equal(result, values)
+                # A new key is a new tree, though it needs no new program.
+                values = {f"{tag}{step}": pattern(1 + step // 3 % 5, seed=step)}
+                for _ in range(2):
+                    result = me.move(values, tag=tag).result()
+                    if me.rank == 1:
+                        assert result.keys() == values.keys()
+                        assert_equal(result, values)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_repeats, "_MAX_REPEATS", 3)
-            patch.setattr(_repeats, "_MISSES_BEFORE_RENEWAL", 1)
-            for thread in [in_background(exchange, tag) for tag in "abc"]:
-                thread.result()
-
-
-def test_a_full_table_is_kept_for_a_while_and_then_renewed(pair):
-    @pair.run
-    def _(me):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_repeats, "_MAX_REPEATS", 2)
-            patch.setattr(_repeats, "_MISSES_BEFORE_RENEWAL", 3)
-            for rows, repeats in zip([1, 2, 3, 1, 3, 2, 3, 3, 1], "...r.r.r.", strict=True):
-                values = NEW[:rows]
-                result = start(
-                    me.array(values, 0), me.array(OLD[:rows], 1), repeats == "r"
-                ).result()
-                if me.rank == 1:
-                    assert_equal(result, values)
+        for thread in [in_background(exchange, tag) for tag in "abc"]:
+            thread.result()
+        cache = _lifecycle.job().prepare.cache_info()
+        assert cache.currsize == cache.maxsize < cache.misses

@@ -1,0 +1,132 @@
+"""The backend for memory that the core cannot address, which is staged through host buffers."""
+
+import time
+
+from jax_xhost import _native
+from jax_xhost._base import _abi, _compat
+from jax_xhost._memory._backend import CallMemory, Sources, Terms, Wait
+from jax_xhost._memory._destinations import Destinations, Exposed
+from jax_xhost._memory._fence import Fence
+from jax_xhost._memory._held import Held, check_not_lent
+from jax_xhost._memory._shards import DeviceSources
+from jax_xhost._memory._stage import Stage
+from jax_xhost._plan._halves import Planned
+from jax_xhost._tree._description import Description
+
+# No loan can keep a staged source from being deleted or donated. So sources that take up to this
+# share of the budget are copied during the call. The rest of the budget is for host buffers.
+_COPIED_SHARE = 0.5
+_DRAIN_POLL = 0.002  # Seconds between looks at whether a stage has read its sources.
+
+
+class DeviceMemory(CallMemory):
+    """It stages the call, unless the plan says that NCCL carries it.
+
+    On a link, only the peer's description tells which of the two it will be.
+    """
+
+    __slots__ = ("_stage",)
+    can_copy_lent = False
+    can_bind_ahead = False
+
+    def __init__(
+        self,
+        terms: Terms,
+        event: _native.Event,
+        sent: Description | None,
+        planned: Planned | None,
+    ) -> None:
+        super().__init__(terms, event, sent, planned)
+        self._stage: Stage | None = None
+
+    def claim(self, held: Held, fence: Fence) -> None:
+        check_not_lent(held)
+        super().claim(held, fence)
+
+    def bind(self, planned: Planned, timeout: float, if_peer_side: bytes = b"") -> None:
+        if planned.plan.cuda:
+            super().bind(planned, timeout)
+            return
+        destinations, terms = self.destinations, self._terms
+        stage = self._stage or Stage(
+            self._event,
+            terms.core.workers,
+            planned,
+            self._sent.side if self._sent else None,
+            destinations.parts(planned) if destinations else [],
+            terms.budget,
+        )
+        self._planned, self._stage = planned, stage
+        if not terms.streamed:
+            for sources in self.batches:
+                self._give(stage, sources)
+        selections, claims = planned.pages
+        self._event.bind(
+            timeout,
+            terms.marks,
+            stage.program,
+            stage.numbers,
+            stage.numbers,
+            selections,
+            claims,
+            self.source_ties,
+            destinations.ties if destinations else (),
+            (),
+        )
+        stage.poke()
+
+    def _give(self, stage: Stage, sources: Sources) -> None:
+        assert isinstance(sources, DeviceSources) and self._sent is not None
+        sources.detach(self._sent)
+        stage.give(sources.members or range(len(self._sent.side.leaves)), sources)
+
+    def _supply(self, sources: Sources) -> None:
+        if stage := self._stage:
+            self._give(stage, sources)
+            stage.poke()
+        elif self._planned and self._planned.plan.cuda:
+            super()._supply(sources)
+
+    def drain(self, wait: Wait, seconds: float) -> bool:
+        if not (stage := self._stage):
+            return super().drain(wait, seconds)
+        deadline = time.monotonic() + seconds
+        while not stage.drain() and wait(_abi.RELEASED, min(seconds, _DRAIN_POLL)) is False:
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def advance(self) -> None:
+        if (stage := self._stage) and self._event.wait(_abi.RELEASED, 0) is False:
+            stage.poke()
+
+    def release(self) -> None:
+        super().release()
+        self._stage = None
+
+
+class StagedMemory(DeviceMemory):
+    """For any platform and any kind of memory."""
+
+    __slots__ = ()
+
+    def borrow(
+        self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
+    ) -> None:
+        terms = self._terms
+        small = held.tree.side.local_bytes <= _COPIED_SHARE * terms.budget
+        copies = terms.gathers or (given and small)
+        self.batches.append(_Sources(terms.core, held, members, copies, loans))
+
+    def _claim(self, held: Held, fence: Fence) -> Destinations:
+        return Destinations(held, fence)
+
+
+class _Sources(DeviceSources):
+    __slots__ = ()
+
+    def _keep(self, i: int, shards: list[object]) -> None:
+        self._loans.add((), _compat.addresses(shards))
+
+    def expose(self, planned: Planned) -> Exposed:
+        return (), ()  # The core reads only the stage's buffers.

@@ -1,0 +1,65 @@
+"""Finds the memory that this process holds of a call's leaves, and checks how it is shared."""
+
+import dataclasses
+from typing import Any
+
+from jax_xhost import _native
+from jax_xhost._base import _compat
+from jax_xhost._memory import _aliasing
+from jax_xhost._memory._aliasing import Ties
+from jax_xhost._tree._trees import Tree
+
+
+@dataclasses.dataclass(slots=True)
+class Held:
+    """One side of a call, as far as this process holds it."""
+
+    tree: Tree
+    leaves: list[Any]
+    shards: list[Any]
+    addresses: list[int]  # Of the shards.
+    ties: Ties = ()
+
+
+def locate(tree: Tree, leaves: list[Any]) -> Held:
+    """On CPU, this waits for the leaves to be computed."""
+    if not tree.side.held:
+        return Held(tree, leaves, [], [])
+    shards = tree.held_shards(leaves)
+    return Held(tree, leaves, shards, list(map(_compat.address, shards)))
+
+
+def find_ties(src: Held | None, dst: Held | None) -> None:
+    """Sets the `ties` of both. Raises if leaves share memory in a way that is no tie."""
+    addresses = (src.addresses if src else []) + (dst.addresses if dst else [])
+    leaves = dst.leaves if dst else ()
+    # Leaves that another process holds have no address here, so they are compared as objects.
+    if (len(addresses) < 2 or len(set(addresses)) == len(addresses)) and (
+        len(leaves) < 2 or len(set(map(id, leaves))) == len(leaves)
+    ):
+        return
+    if src:
+        src.ties = _aliasing.source_ties(src.tree, src.leaves)
+    if dst:
+        sources = (src.tree, src.leaves) if src else ()
+        dst.ties = _aliasing.destination_ties(dst.tree, dst.leaves, *sources)
+
+
+def is_lent(held: Held) -> bool:
+    return bool(_native.Loans.lenders(held.addresses))
+
+
+def check_not_lent(held: Held) -> None:
+    """For memory that JAX would refuse to donate while it is lent, halfway through our fences."""
+    if not is_lent(held):
+        return
+    side = held.tree.side
+    for i in side.held:
+        array = held.tree.plain(held.leaves, i)
+        if array is None or side.leaves[i].empty:
+            continue
+        if _native.Loans.lenders(_compat.memory_of(array)):
+            raise ValueError(
+                f"{side.name(i)} is still being sent, so it cannot be consumed yet; call wait() on "
+                f"that transfer, or synchronize(), first"
+            )
