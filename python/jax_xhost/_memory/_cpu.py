@@ -83,11 +83,13 @@ class _Sources(Sources):
         unique = list(map(np.unique, indices))
         pages = plan.plain_pages or plan.pager.select(unique, unique)
         originals = [self._addresses[place] for place in moved]
+        # A plan numbers the destinations of host leaves last.
+        targets = [
+            moved[place] for place in sorted(moved, key=lambda p: side.leaves[leaves[p]].host)
+        ]
         event = _native.Event(self._core.native, 0, b"", None, False)
         try:
-            event.bind(
-                math.inf, (0, 0), plan.program, originals, [*moved.values()], *pages, (), (), ()
-            )
+            event.bind(math.inf, (0, 0), plan.program, originals, targets, *pages, (), (), ())
         finally:
             _outlast(event)
         self._loans.add(copies, ())
