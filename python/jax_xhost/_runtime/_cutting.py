@@ -25,7 +25,7 @@ class Program(NamedTuple):
 
     outputs: list[int]
     inputs: list[int]  # Places in `Dataflow.inputs`.
-    compiled: Any
+    run: Any  # The jitted function. A compiled one would refuse some arrays of 4-bit types.
     formats: list[Any]
 
 
@@ -43,7 +43,7 @@ class Cut(NamedTuple):
         for program in self.programs:
             arguments = _arguments([self.inputs[number] for number in program.inputs], leaves)
             with _compat.running_under(mesh):
-                made.update(zip(program.outputs, program.compiled(*arguments), strict=True))
+                made.update(zip(program.outputs, program.run(*arguments), strict=True))
         arrays = map(made.__getitem__, self.specs)
         return [_compat.key_data(x) if _placement.is_key_dtype(x.dtype) else x for x in arrays]
 
@@ -147,4 +147,4 @@ class Cutter:
 
         program = jax.jit(jax_xhost_convert, keep_unused=True)
         compiled = program.lower(*_arguments(inputs, self._inputs)).compile()
-        return Program(outputs, numbers, compiled, compiled.output_formats)
+        return Program(outputs, numbers, program, compiled.output_formats)
