@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-bindings test-cpp test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
+.PHONY: demo test test-abi test-bindings test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -30,6 +30,13 @@ test: dev
 # In one process, since some of these tests take many GiB.
 test-slow: dev
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# Drawn calls against NumPy and jax.jit, from the sequence with this seed on.
+CALLS ?= 2800
+SEED ?= 0
+test-differential: dev
+	JAX_XHOST_TEST_CALLS=$(CALLS) JAX_XHOST_TEST_SEED=$(SEED) \
+	  $(BIN)/python -m pytest -m slow --exitfirst --verbose tests/differential $(ARGS)
 
 test-abi: dev $(ABI_DIR)/.installed
 	XHOST_ABI_DIR=$(ABI_DIR) $(BIN)/python -m pytest -m abi $(ARGS)
