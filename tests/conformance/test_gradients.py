@@ -111,3 +111,28 @@ def test_all_else_under_a_transformation_says_what_to_do(pair):
             with pytest.raises(TypeError, match="outside jit"):
                 function(x)
         assert jax_xhost.stats()["transfers"] == 0
+
+
+@over("shm")
+def test_grad_goes_through_meshes_with_explicit_axes(pair):
+    def two_stages(params, x, send):
+        hidden = jax.jit(lambda w, x: jnp.tanh(x @ w))(params[0], x)
+        return jax.jit(lambda w, h: jnp.sin(h @ w).sum())(params[1], send(hidden))
+
+    @pair.run
+    def _(me):
+        wanted = jax.grad(two_stages)(PARAMS[:2], X, lambda hidden: hidden)
+        meshes = [
+            jax.sharding.Mesh(
+                [me.device(rank, 0), me.device(rank, 1)],
+                ("x",),
+                axis_types=(jax.sharding.AxisType.Explicit,),
+            )
+            for rank in range(2)
+        ]
+        rows = [jax.NamedSharding(mesh, jax.P("x")) for mesh in meshes]
+        params = [me.array(PARAMS[i], jax.NamedSharding(meshes[i], jax.P())) for i in range(2)]
+        send = functools.partial(jax_xhost.transfer, dsts=rows[1])
+        for _ in range(2):
+            grads = jax.grad(two_stages)(params, me.array(X, rows[0]), send)
+            assert_close(grads[me.rank], wanted[me.rank])

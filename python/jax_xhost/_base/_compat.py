@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax._src import config, core, distributed, mesh, pjit, xla_bridge
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import partial_eval
+from jax._src.lax import lax
 from jax.sharding import Sharding
 from jaxlib import _jax
 
@@ -139,6 +140,24 @@ def guard_dispatch() -> None:
         return get(executable, tree, args, outputs, *rest)
 
     pjit._get_fastpath_data = guarded  # type: ignore[assignment,unused-ignore]
+
+
+@functools.cache
+def seed_gradients_on_their_mesh() -> None:
+    """Has `jax.grad` make its first cotangent on the loss's mesh, if that has explicit axes.
+
+    JAX expects that mesh to be the current one. It cannot be when each stage has a mesh of its own.
+    """
+    make_seed = lax._one_vjp
+
+    def on_own_mesh(loss: Any) -> Any:
+        own = getattr(loss.sharding, "mesh", None) if type(loss) is ArrayImpl else None
+        if not isinstance(own, jax.sharding.Mesh) or not own.explicit_axes:
+            return make_seed(loss)
+        with jax.set_mesh(own):
+            return make_seed(loss)
+
+    lax._one_vjp = on_own_mesh  # type: ignore[assignment,unused-ignore]
 
 
 def borrow_on_host(shards: Iterable[Any]) -> list[object]:

@@ -16,6 +16,7 @@ def differentiable(send: Callable[[Any, Any], Any], arrays: Any, dsts: Any) -> A
     if any(_trees.simple_kind(leaf) is not _trees.PLACE for leaf in jax.tree.leaves(dsts)):
         raise _trees.refuse_tracing("transfer")
     _compat.guard_dispatch()
+    _compat.seed_gradients_on_their_mesh()
     structure: Any
     entries, structure = jax.tree.flatten_with_path(arrays)
     leaves = {_trees.path_text(path): leaf for path, leaf in entries}
