@@ -67,16 +67,22 @@ def converted(
 def _mesh_for(tree: Tree, current: Mesh) -> Mesh | None:
     """The mesh to run the function under.
 
-    That is the current one, unless it lies on other devices than the sources, as when each process
-    has set a mesh of its own. The sources' mesh then takes its place, if they have one.
+    That is the current one, unless JAX would refuse the sources under it, as when each process has
+    set a mesh of its own. The sources' mesh then takes its place, if they have one.
     """
     if current.empty:
         return None
     shardings = [own.sharding for own in tree.types.values() if own.committed]
-    if not shardings or _compat.devices_in_order(shardings[0]) == tuple(current.devices.flat):
+    if not shardings:
         return current
     meshes = (each.mesh for each in shardings if isinstance(each, jax.NamedSharding))
-    return next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    theirs = next((mesh for mesh in meshes if isinstance(mesh, Mesh)), None)
+    if _compat.devices_in_order(shardings[0]) != tuple(current.devices.flat):
+        return theirs
+    # Two meshes on the same devices can be mixed only if neither has an explicit axis.
+    if theirs is not None and (theirs.explicit_axes or current.explicit_axes):
+        return theirs
+    return current
 
 
 @functools.lru_cache(maxsize=8)
