@@ -68,11 +68,12 @@ def _zeros_program(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[
 def allocator(tree: Tree, i: int) -> Callable[[], Any]:
     """A function that allocates the tree's leaf `i`, which is a spec. Its type is never weak."""
     leaf, spec = tree.side.leaves[i], tree.types[i]
-    if not leaf.devices:
-        shape = leaf.shape[: leaf.ndim]
-        make = jax.make_array_from_single_device_arrays
-        return functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
-    program = _zeros_program(leaf.shape, spec.dtype, _placement_of(tree, i))
+    program: Callable[[], Any]
+    if leaf.devices:
+        program = _zeros_program(leaf.shape, spec.dtype, _placement_of(tree, i))
+    else:
+        shape, make = leaf.shape[: leaf.ndim], jax.make_array_from_single_device_arrays
+        program = functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
     return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
 
 
