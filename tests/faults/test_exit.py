@@ -2,6 +2,7 @@
 
 import multiprocessing
 import pathlib
+import threading
 import time
 import warnings
 
@@ -30,6 +31,26 @@ def test_sends_are_flushed_and_unmatched_receives_cancelled_at_exit(route, spawn
     group = spawn(route)
     assert group.run_and_exit(body) == [0, 0]
     assert not any("Traceback" in text or "leaked" in text for text in group.output.values())
+
+
+@over("staged", "link-staged")
+def test_a_staged_send_is_flushed_at_exit_though_no_thread_can_start(route, spawn):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    def body(me):
+        me.greet()
+        values = pattern(8 * MIB)
+        if me.rank == 0:
+            me.move(values)
+            threading.Thread.start = refuse  # As Python 3.12.1 does after a script's last line.
+            me.tell("last line")
+        else:
+            me.hear("last line")
+            time.sleep(0.5)
+            assert_equal(me.move(values, timeout=20).result(), values)
+
+    assert spawn(route).run_and_exit(body) == [0, 0]
 
 
 @over("shm")
