@@ -148,7 +148,7 @@ def seed_gradients_on_their_mesh() -> None:
 
     JAX expects that mesh to be the current one. It cannot be when each stage has a mesh of its own.
     """
-    make_seed = lax._one_vjp
+    make_seed: Callable[[Any], Any] = lax._one_vjp
 
     def on_own_mesh(loss: Any) -> Any:
         own = getattr(loss.sharding, "mesh", None) if type(loss) is ArrayImpl else None
