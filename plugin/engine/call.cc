@@ -1,5 +1,7 @@
 #include "engine/call.h"
 
+#include <utility>
+
 namespace xhost {
 namespace {
 
@@ -33,6 +35,22 @@ bool HoldsBack(const Message& m, JaxXhost_Stage stage) {
 
 uint64_t Message::size() const {
   return call->bound ? parcel->payload.size() : call->expected_bytes / call->messages.size();
+}
+
+// A report costs the caller several thread hops, so small chunks share one. It is due when a
+// quarter of the lent bytes are through, and so at the latest when all are.
+bool Message::TakeStagingNews() {
+  bool receives = direction() == Direction::kReceive;
+  if (state != kMoving || (receives && held)) {
+    return std::exchange(reported, std::nullopt).has_value();
+  }
+  uint64_t through = receives ? parcel->confirmed : parcel->moved;
+  uint64_t lent = std::min(parcel->sources().lent(), parcel->payload.lent());
+  if (reported && (through == *reported || 4 * (through - *reported) < lent - *reported)) {
+    return false;
+  }
+  reported = through;
+  return true;
 }
 
 bool Call::Reached(JaxXhost_Stage stage, const Message* only) const {

@@ -44,6 +44,8 @@ struct Message {
   bool held = false;               // Its bytes wait for kGo.
   bool peer_takes_stripes = false;
   uint64_t emptied = 0;  // Of staged destinations: the bytes that the caller has taken out.
+  // Of a staged call: the bytes that were through at its last report, if it could move by then.
+  std::optional<uint64_t> reported;
   // It takes its turn on the channel, but the call no longer waits for it and lends it no memory.
   bool orphan = false;
   Failure error;
@@ -57,6 +59,9 @@ struct Message {
   bool awaits_emptying() const {
     return parcel->payload.staged() && !orphan && emptied < parcel->payload.size();
   }
+  // For a staged call: whether Event_Lend has enough news to be worth waking the caller for. If so,
+  // that counts as reported.
+  bool TakeStagingNews();
   bool pending() const { return state != kEnded && !orphan; }
   // Untagged CUDA work is launched at the call, before the two ends have agreed, to keep it in
   // program order with XLA's collectives.

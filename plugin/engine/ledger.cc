@@ -116,7 +116,10 @@ void Ledger::Report(Call& call) {
   }
   bool met = call.side && !call.error && !call.meeting_reported && call.Reached(JaxXhost_Met);
   call.meeting_reported |= met;
-  bool stirred = call.staged && !call.released;
+  bool stirred = false;
+  if (call.staged && !call.released) {
+    for (Message& message : call.messages) stirred |= message.TakeStagingNews();
+  }
   if ((release || fail || met || stirred) && call.user_id && options_.reports) {
     reports_.push_back({call.user_id, call.error.has_value(), call.released});
     meetings_ += IsMeeting(reports_.back());

@@ -10,7 +10,8 @@ import jax_xhost
 from harness import KIB, MIB, assert_equal, eventually, increment, over, pattern, pointers
 from harness.arrays import scattered, small_numbers
 from harness.probes import status_bytes
-from jax_xhost._memory import _packing
+from jax_xhost._memory import _boxes, _packing
+from jax_xhost._tree import _placement
 
 ONE_OR_BOTH = ("staged", "staged-0", "staged-1", "link-staged-1", "nccl-cpu")
 SMALL = 1  # A budget that gives the smallest chunks, of 64 KiB.
@@ -48,14 +49,14 @@ def test_shards_are_cut_into_chunks_and_only_the_side_that_must_stages(pair):
 def test_a_chunk_of_small_floats_keeps_every_bit_and_copies_no_whole_shard(dtype, pages):
     bits = f"uint{8 * dtype.itemsize}"
     every = np.arange(1 << 16).astype(bits)
-    shard, where = jnp.zeros((64, 1 << 15), dtype), jax.devices()[0]
-    box = _packing.Box((0, 0), (2 if pages is None else 1, 1 << 15), 0, pages)
-    unpack = _packing._unpacker(jax.sharding.SingleDeviceSharding(where), False)
-    arguments = shard, every.view(dtype), box.extents, 0, False, *box.arguments()
-    assert (
-        unpack.lower(*arguments).compile().memory_analysis().temp_size_in_bytes < shard.nbytes / 4
-    )
-    back = _packing.pack(unpack(*arguments), box)
+    shard = jnp.zeros((64, 1 << 15), dtype)
+    box = _boxes.Box((0, 0), (2 if pages is None else 1, 1 << 15), 0, pages)
+    leaf = _placement.make_leaf(shard.shape, dtype, shard.sharding, None)
+    unpack = _packing.unpack([_packing.Target(shard, leaf, [(box, every.view(dtype))])], add=False)
+    compiled = unpack.program.lower(unpack.shards, *unpack.arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < shard.nbytes / 4
+    [written], _ = unpack.run()
+    [back] = _packing.pack([_packing.Source(written, box)]).run()
     np.testing.assert_array_equal(np.asarray(back).view(bits), every)
 
 

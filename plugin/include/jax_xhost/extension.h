@@ -272,7 +272,7 @@ typedef struct JaxXhost_Staging {
 } JaxXhost_Staging;
 
 /* A call with a `side` is also reported, with neither flag, when it is Met and yet to be bound. So
- * is a staged call, whenever Event_Lend may have news. */
+ * is a staged call, when it may be lent memory and whenever a good part of that is through. */
 typedef struct JaxXhost_Report {
   uint64_t user_id;
   bool failed;

@@ -67,17 +67,22 @@ def addresses(shards: Iterable[Any]) -> list[int]:
     return list(map(address, shards))
 
 
-def memory_of(array: Any) -> list[int]:
-    """The addresses of a plain array's local shards."""
-    return addresses(shards(array))
-
-
 def relabelled(array: Any, weak_type: bool, committed: bool) -> Any:
     """A plain array on the same memory, with this weak type and commitment. Nothing is launched."""
     if (array.aval.weak_type, array.committed) == (weak_type, committed):
         return array
     aval = array.aval.update(weak_type=weak_type)
     return ArrayImpl(aval, array.sharding, shards(array), committed=committed, _skip_checks=True)
+
+
+def new_handle(shard: Any) -> Any:
+    """Another array on a shard's memory: committed, with a strong type, and with nothing cached.
+
+    Its type never names host memory, which JAX does for some arrays there and not for others. This
+    is `jax.make_array_from_single_device_arrays` without its 50 µs of checks.
+    """
+    aval = core.ShapedArray(shard.shape, shard.dtype)
+    return ArrayImpl(aval, shard.sharding, [shard], committed=True, _skip_checks=True)
 
 
 def key_data(keys: Any) -> Any:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from jax_xhost._base import _compat
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import Side
 from jax_xhost._tree._rows import axis_of
@@ -16,7 +15,7 @@ def _identities(tree: Tree, leaves: list[Any]) -> Iterator[tuple[Any, list[int]]
     """For each leaf: what is equal for tied leaves, and the memory that it has here."""
     for i, leaf in enumerate(tree.side.leaves):
         array = tree.plain(leaves, i)
-        memory = [] if array is None or leaf.empty else _compat.memory_of(array)
+        memory = [] if array is None or leaf.empty else tree.memory_of(array)
         yield (leaf, *memory) if memory else id(leaves[i]), memory
 
 
@@ -95,7 +94,7 @@ def check_apart(dst: Tree, dsts: list[Any], src: Tree, sources: list[Any]) -> No
     """For sources that are read by a program, after the destinations have been consumed."""
     if not (src.side.held and dst.side.held):
         return
-    read = set(_compat.addresses(src.held_shards(sources)))
+    read = set(map(src.address, src.held_shards(sources)))
     for i, (_, memory) in enumerate(_identities(dst, dsts)):
         if read.intersection(memory):
             raise ValueError(

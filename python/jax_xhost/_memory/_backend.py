@@ -16,7 +16,7 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias
 
 from jax_xhost import _native
 from jax_xhost._base import _abi
@@ -53,6 +53,16 @@ class Terms:
     budget: float
     gathers: bool  # Whether the sources are to be read during the call, and no later.
     streamed: bool  # Whether batches of sources may follow after the call is bound.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    """The call that `warm_up` is to prepare for."""
+
+    src: Tree
+    batches: list[tuple[int, ...]]  # The sources' leaves: those that are given, then each batch.
+    dst: Held
+    planned: Planned | None  # None if the plan depends on an index.
 
 
 class Sources(abc.ABC):
@@ -125,8 +135,8 @@ class CallMemory(abc.ABC):
         self.destinations: Destinations | Arrivals | None = None
 
     @classmethod  # noqa: B027
-    def warm_up(cls, core: Core, tree: Tree, leaves: list[Any]) -> None:
-        """Compiles and loads what these destinations need beyond their fence."""
+    def warm_up(cls, terms: Terms, call: Rehearsal) -> None:
+        """Compiles and loads what the call needs beyond its fence, and consumes nothing."""
 
     @abc.abstractmethod
     def borrow(

@@ -12,12 +12,12 @@ import jax
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
 from jax_xhost._memory import _fence, _packing
-from jax_xhost._memory._backend import Core
+from jax_xhost._memory._backend import Core, Rehearsal, Terms
+from jax_xhost._memory._boxes import Box
 from jax_xhost._memory._destinations import Destinations, Exposed
 from jax_xhost._memory._device import DeviceMemory
 from jax_xhost._memory._fence import Fence
 from jax_xhost._memory._held import Held
-from jax_xhost._memory._packing import Box
 from jax_xhost._memory._shards import DeviceSources, box_of, plain_shards
 from jax_xhost._plan._halves import Planned
 from jax_xhost._plan._pages import Pages
@@ -29,7 +29,7 @@ from jax_xhost._plan._pieces import (
 from jax_xhost._plan._plan import Plan
 from jax_xhost._tree import _placement
 from jax_xhost._tree._leaf import Leaf
-from jax_xhost._tree._trees import SPEC, Tree
+from jax_xhost._tree._trees import Tree
 
 HAND_BACK_TARGET = "jax_xhost_hand_back"
 _NOWHERE = 1  # The address of a piece that is never touched.
@@ -144,6 +144,9 @@ class _Sources(DeviceSources):
         streams = Streams(self._core, _abi.SEND_AFTER_STREAM)
         self._kept[i] = [self._lend(streams, shard) for shard in shards], streams
 
+    def _pack(self, i: int, place: int, box: Box) -> Any:
+        return _packing.pack([self.locate(i, place, box)]).run()[0]
+
     def expose(self, planned: Planned) -> Exposed:
         if self._exposed:
             return self._exposed
@@ -154,14 +157,14 @@ class _Sources(DeviceSources):
         for i in self._tree.side.held:
             leaf = self._tree.side.leaves[i]
             if not plan.leaves[i].src_packed:
-                shards = [self.shard(i, place)[0] for place in range(len(leaf.devices))]
+                shards = [self.shard(i, place) for place in range(len(leaf.devices))]
                 if i in self._kept and any(shard.is_deleted() for shard in shards):
                     addresses += self._kept[i][0]  # Only the first loans still hold its memory.
                     earlier.update(self._kept[i][1].dependencies())
                     continue
             else:
                 boxes = _boxes(plan, i, leaf, pages, source=True)
-                shards = [box and self.pack(i, place, box) for place, box in boxes]
+                shards = [box and self._pack(i, place, box) for place, box in boxes]
             for shard in shards:
                 addresses.append(
                     _NOWHERE if shard is None or leaf.empty else self._lend(streams, shard)
@@ -245,9 +248,8 @@ class _Destinations(Destinations):
         for each in places:
             shards, array = wholes[each.leaf][1], each.array
             if each.box is not None:
-                array = _packing.unpack(
-                    shards[each.place], leaves[each.leaf], array, each.box, self._accumulate
-                )
+                target = _packing.Target(shards[each.place], leaves[each.leaf], [(each.box, array)])
+                [array], _ = _packing.unpack([target], self._accumulate).run()
             shards[each.place] = array
         for i, (sharding, shards) in wholes.items():
             self._arrays[i] = jax.make_array_from_single_device_arrays(
@@ -258,9 +260,7 @@ class _Destinations(Destinations):
 def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
     _prepare(core)
     # A program's first run loads its kernels, and that may wait for a receive that is pending.
-    for i in tree.side.held:
-        if tree.kinds[i] is SPEC:
-            _fence.allocator(tree, i)()
+    _fence.run_allocators(tree)
     # The hand-back of destinations that are received into directly has no kernel to load.
     shards = []
     for i in tree.side.held:
@@ -278,8 +278,8 @@ class CudaMemory(DeviceMemory):
     __slots__ = ()
 
     @classmethod
-    def warm_up(cls, core: Core, tree: Tree, leaves: list[Any]) -> None:
-        _warm_up(core, tree, leaves)
+    def warm_up(cls, terms: Terms, call: Rehearsal) -> None:
+        _warm_up(terms.core, call.dst.tree, call.dst.leaves)
 
     def borrow(
         self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool

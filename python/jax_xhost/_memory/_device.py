@@ -3,8 +3,9 @@
 import time
 
 from jax_xhost import _native
-from jax_xhost._base import _abi, _compat
-from jax_xhost._memory._backend import CallMemory, Sources, Terms, Wait
+from jax_xhost._base import _abi
+from jax_xhost._memory import _chunks, _fence, _stage_warm_up
+from jax_xhost._memory._backend import CallMemory, Rehearsal, Sources, Terms, Wait
 from jax_xhost._memory._destinations import Destinations, Exposed
 from jax_xhost._memory._fence import Fence
 from jax_xhost._memory._held import Held, check_not_lent
@@ -13,9 +14,6 @@ from jax_xhost._memory._stage import Stage
 from jax_xhost._plan._halves import Planned
 from jax_xhost._tree._description import Description
 
-# No loan can keep a staged source from being deleted or donated. So sources that take up to this
-# share of the budget are copied during the call. The rest of the budget is for host buffers.
-_COPIED_SHARE = 0.5
 _DRAIN_POLL = 0.002  # Seconds between looks at whether a stage has read its sources.
 
 
@@ -102,6 +100,8 @@ class DeviceMemory(CallMemory):
 
     def release(self) -> None:
         super().release()
+        if stage := self._stage:
+            stage.close()
         self._stage = None
 
 
@@ -110,12 +110,19 @@ class StagedMemory(DeviceMemory):
 
     __slots__ = ()
 
+    @classmethod
+    def warm_up(cls, terms: Terms, call: Rehearsal) -> None:
+        _fence.run_allocators(call.dst.tree)
+        if call.planned:
+            _stage_warm_up.compile_programs(
+                call.planned, call.src, call.batches, call.dst, terms.budget
+            )
+
     def borrow(
         self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
     ) -> None:
         terms = self._terms
-        small = held.tree.side.local_bytes <= _COPIED_SHARE * terms.budget
-        copies = terms.gathers or (given and small)
+        copies = terms.gathers or (given and _chunks.is_copied(held.tree.side, terms.budget))
         self.batches.append(_Sources(terms.core, held, members, copies, loans))
 
     def _claim(self, held: Held, fence: Fence) -> Destinations:
@@ -126,7 +133,7 @@ class _Sources(DeviceSources):
     __slots__ = ()
 
     def _keep(self, i: int, shards: list[object]) -> None:
-        self._loans.add((), _compat.addresses(shards))
+        self._loans.add((), list(map(self._tree.address, shards)))
 
     def expose(self, planned: Planned) -> Exposed:
         return (), ()  # The core reads only the stage's buffers.

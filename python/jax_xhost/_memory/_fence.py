@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Format, Layout
+from jax.experimental.layout import Format
 
 from jax_xhost._base import _compat
 from jax_xhost._memory._aliasing import Ties
@@ -30,7 +30,7 @@ reallocated = 0
 
 def placement(sharding: Any, leaf: Leaf) -> Any:
     """What to pass as `out_shardings` to keep an array as it lies."""
-    return sharding if leaf.order is None else Format(Layout(leaf.order), sharding)
+    return sharding if leaf.layout is None else Format(leaf.layout, sharding)
 
 
 def _placement_of(tree: Tree, i: int) -> Any:
@@ -75,6 +75,13 @@ def allocator(tree: Tree, i: int) -> Callable[[], Any]:
         shape, make = leaf.shape[: leaf.ndim], jax.make_array_from_single_device_arrays
         program = functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
     return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
+
+
+def run_allocators(tree: Tree) -> None:
+    """Allocates and drops one spec of each kind, which compiles and loads its program."""
+    specs = {tree.side.leaves[i]: i for i in tree.side.held if tree.kinds[i] is SPEC}
+    for i in specs.values():
+        allocator(tree, i)()
 
 
 def allocate_like(shard: Any, size: int) -> Any:
@@ -194,7 +201,7 @@ class Fence:
             arrays[i] = arrays[first]
 
         held = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
-        after = list(map(_compat.address, tree.shards_of(held)))
+        after = list(map(tree.address, tree.shards_of(held)))
         if after != before:
             self._count_moves(leaves, arrays, before)
         if wait:
@@ -231,6 +238,6 @@ class Fence:
                 continue
             leaf = tree.side.leaves[i]
             memory, at = before[at : at + len(leaf.devices)], at + len(leaf.devices)
-            if tree.kinds[i] is ARRAY and _compat.memory_of(arrays[i]) != memory:
+            if tree.kinds[i] is ARRAY and tree.memory_of(arrays[i]) != memory:
                 reallocated += i not in tied and not leaf.empty
                 leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.

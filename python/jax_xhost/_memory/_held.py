@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from jax_xhost import _native
-from jax_xhost._base import _compat
 from jax_xhost._memory import _aliasing
 from jax_xhost._memory._aliasing import Ties
 from jax_xhost._tree._trees import Tree
@@ -17,7 +16,7 @@ class Held:
     tree: Tree
     leaves: list[Any]
     shards: list[Any]
-    addresses: list[int]  # Of the shards.
+    addresses: list[int]  # Of the shards, as `Tree.address` gives them.
     ties: Ties = ()
 
 
@@ -26,7 +25,7 @@ def locate(tree: Tree, leaves: list[Any]) -> Held:
     if not tree.side.held:
         return Held(tree, leaves, [], [])
     shards = tree.held_shards(leaves)
-    return Held(tree, leaves, shards, list(map(_compat.address, shards)))
+    return Held(tree, leaves, shards, list(map(tree.address, shards)))
 
 
 def find_ties(src: Held | None, dst: Held | None) -> None:
@@ -58,7 +57,7 @@ def check_not_lent(held: Held) -> None:
         array = held.tree.plain(held.leaves, i)
         if array is None or side.leaves[i].empty:
             continue
-        if _native.Loans.lenders(_compat.memory_of(array)):
+        if _native.Loans.lenders(held.tree.memory_of(array)):
             raise ValueError(
                 f"{side.name(i)} is still being sent, so it cannot be consumed yet; call wait() on "
                 f"that transfer, or synchronize(), first"

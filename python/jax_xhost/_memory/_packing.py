@@ -1,177 +1,191 @@
-"""XLA programs that move a box between a shard and a flat temporary array.
+"""XLA programs that move boxes between shards and flat temporary arrays.
 
-They do what NCCL and the core cannot: gather at the call, add, reorder a layout, and address
-parts of bytes. Page counts are padded to a power of two, so few programs are ever compiled.
+One program serves many shards, of any shapes, as long as they lie on one device. That matters
+because JAX lets only 32 programs wait for a device, and each may have to wait for a training step.
+Since it uses no other device, any thread may launch it without reordering the user's collectives.
+
+Each function here takes shards, or `jax.ShapeDtypeStruct`s in their place, and returns a `Launch`.
 """
 
 import contextlib
+import dataclasses
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jax_xhost._base import _compat
-from jax_xhost._memory import _fence
+from jax_xhost._memory import _boxes, _fence
+from jax_xhost._memory._boxes import Box, Form
 from jax_xhost._tree._leaf import Leaf
-from jax_xhost._tree._tiling import Ints
 
 # XLA's CPU backend widens these floats even to move them, which alters NaNs, and takes a copy of
-# the whole shard for each box. So programs that do no arithmetic are compiled without those passes.
+# the whole shard for each box. So there, programs that do no arithmetic go without those passes.
 _FLOAT8 = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
 _WIDENING = ["float-normalization-bf16", *(f"float-normalization-f8{name}" for name in _FLOAT8)]
-_MOVES_ONLY = {"xla_disable_hlo_passes": ",".join(_WIDENING)}
+_MOVES_ONLY_ON_CPU = {"xla_disable_hlo_passes": ",".join(_WIDENING)}
 
 
-class Box(NamedTuple):
-    """Part of a shard. With pages, its extent along their axis is 1."""
-
-    start: tuple[int, ...]
-    extents: tuple[int, ...]
-    axis: int = 0
-    pages: Ints | None = None
-
-    def arguments(self, index_type: type = np.int32) -> tuple[Any, Any, Any]:
-        start: Any = np.array(self.start, index_type)
-        if self.pages is None:
-            return start, None, None
-        pages: Any = np.zeros(padded(len(self.pages)), index_type)
-        pages[: len(self.pages)] = self.pages
-        return start, pages, index_type(len(self.pages))
-
-    def size(self) -> int:
-        return math.prod(self.extents) * (1 if self.pages is None else len(self.pages))
-
-    def packed_size(self) -> int:
-        return math.prod(self.extents) * (1 if self.pages is None else padded(len(self.pages)))
+class Source(NamedTuple):
+    shard: Any
+    box: Box
 
 
-def padded(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+class Target(NamedTuple):
+    """A shard, and the flat arrays that go into boxes of it, in this order."""
+
+    shard: Any
+    leaf: Leaf
+    writes: list[tuple[Box, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """A program with its arguments."""
+
+    program: Any
+    shards: list[Any]
+    arguments: tuple[Any, ...]  # After the shards.
+    wide: bool  # Whether it has 64-bit values or positions.
+
+    def run(self) -> Any:
+        """Dispatches it, and waits for nothing."""
+        # New handles have the very types that `compile` assumes, and that `_boxes` relies on.
+        shards = list(map(_compat.new_handle, self.shards))
+        with _settings(self.wide):
+            return self.program(shards, *self.arguments)
+
+    def compile(self) -> None:
+        with _settings(self.wide):
+            self.program.lower(self.shards, *self.arguments).compile()
+
+
+def pack(sources: Sequence[Source]) -> Launch:
+    """Its result has a flat array for each box, in the device's own memory."""
+    return _reading(_pack_program, sources)
+
+
+def copy(sources: Sequence[Source]) -> Launch:
+    """Its result has a copy of each box, which is all of a shard or whole pages of it.
+
+    The shards must be in the same kind of memory, and so are the copies.
+    """
+    return _reading(_copy_program, sources)
+
+
+def unpack(targets: Sequence[Target], add: bool) -> Launch:
+    """It consumes the shards. Its result is new ones in the same memory, and a receipt.
+
+    The receipt is an array that becomes ready when the program has ended. Unlike the shards, it can
+    still be asked once a later program has consumed those.
+    """
+    shards = [target.shard for target in targets]
+    index_type, wide = _widths(shards, [box for target in targets for box, _ in target.writes])
+    operands, positions, values = [], [], []
+    for shard, leaf, writes in targets:
+        forms = tuple(box.form(shard.shape) for box, _ in writes)
+        operands.append(_Operand.of(shard, forms, _fence.placement(shard.sharding, leaf)))
+        positions.append([box.position(shard.shape, index_type) for box, _ in writes])
+        values.append([packed for _, packed in writes])
+    return Launch(_unpack_program(tuple(operands), add), shards, (positions, values), wide)
+
+
+def _reading(make: Callable[[tuple["_Operand", ...]], Any], sources: Sequence[Source]) -> Launch:
+    shards = [source.shard for source in sources]
+    index_type, wide = _widths(shards, [source.box for source in sources])
+    operands = tuple(_Operand.of(shard, (box.form(shard.shape),)) for shard, box in sources)
+    positions = [box.position(shard.shape, index_type) for shard, box in sources]
+    return Launch(make(operands), shards, (positions,), wide)
+
+
+def _widths(shards: list[Any], boxes: list[Box]) -> tuple[type, bool]:
+    """The type of the positions, and whether the program needs 64-bit types.
+
+    With those off, JAX would silently narrow a position past 2**31, or the shards' values.
+    """
+    huge = max(*(shard.size for shard in shards), *(box.packed_size() for box in boxes)) >= 2**31
+    return np.int64 if huge else np.int32, huge or any(x.dtype.itemsize >= 8 for x in shards)
 
 
 @contextlib.contextmanager
-def _indexing(shard: Any, box: Box) -> Iterator[tuple[Any, Any, Any]]:
-    """Yields the box's arguments, under the settings that a program on this shard needs.
-
-    With 64-bit types off, JAX would silently narrow a position past 2**31, or the shard's values.
-    """
-    huge = max(shard.size, box.packed_size()) >= 2**31
-    with _compat.plain_context(wide=huge or shard.dtype.itemsize >= 8):
-        yield box.arguments(np.int64 if huge else np.int32)
+def _settings(wide: bool) -> Iterator[None]:
+    """The same on every thread, so that a worker finds what `warm_up` has compiled."""
+    with _compat.plain_context(wide), jax.enable_x64(wide):
+        yield
 
 
-def _to_work(x: jax.Array, add: bool) -> jax.Array:
-    """The array in a type that XLA can index, and moves bit for bit."""
-    bits = jax.dtypes.itemsize_bits(x.dtype)
-    if x.dtype == jnp.bool_ or bits >= 8:
-        return x
-    if add:
-        return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int8)
-    return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
+class _Operand(NamedTuple):
+    """All that a program's text depends on, for one of its shards."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+    forms: tuple[Form, ...]
+    placement: Any  # Of the result, if the shard is written.
+
+    @classmethod
+    def of(cls, shard: Any, forms: tuple[Form, ...], placement: Any = None) -> "_Operand":
+        return cls(shard.shape, shard.dtype, shard.sharding, forms, placement)
+
+    @property
+    def device(self) -> Any:
+        return next(iter(self.sharding.device_set))
+
+    @property
+    def on_host(self) -> bool:
+        return bool(self.sharding.memory_kind != self.device.default_memory().kind)
 
 
-def _from_work(x: jax.Array, dtype: Any, add: bool) -> jax.Array:
-    if x.dtype == dtype or add:
-        return x.astype(dtype)
-    return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)
+def _jit(function: Any, device: Any, add: bool = False, **options: Any) -> Any:
+    moves_only = _MOVES_ONLY_ON_CPU if device.platform == "cpu" and not add else None
+    return jax.jit(function, compiler_options=moves_only, **options)
 
 
-def _beside(shard: Any, x: Any) -> Any:
-    """In the shard's kind of memory."""
-    space = jax.typeof(shard).memory_space
-    return x if space == jax.typeof(x).memory_space else jax.device_put(x, space)
+# As in `_fence`, each program is a function of its own, so that dropping it frees what JAX keeps.
+@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+def _pack_program(operands: tuple[_Operand, ...]) -> Any:
+    def jax_xhost_pack(shards: list[Any], positions: list[Any]) -> list[Any]:
+        return [
+            _boxes.read(shard, operand.forms[0], at, operand.on_host)
+            for operand, shard, at in zip(operands, shards, positions, strict=True)
+        ]
+
+    device = operands[0].device
+    own_memory = jax.sharding.make_single_device_sharding(device)
+    return _jit(jax_xhost_pack, device, out_shardings=own_memory)
 
 
-def _corners(
-    shard: Any, extents: tuple[int, ...], axis: int, start: Any, pages: Any, count: Any
-) -> Any:
-    """Where each packed row begins in the shard. The padding's rows come last, and lie outside."""
-    outer, page = jnp.divmod(jnp.arange(math.prod(extents[:axis]) * len(pages)), count)
-    page = jnp.where(outer < math.prod(extents[:axis]), pages[page], shard.shape[axis])
-    columns = [*jnp.unravel_index(outer, extents[:axis]), page]
-    columns += [jnp.zeros_like(page)] * (len(extents) - len(columns))
-    return _beside(shard, start + jnp.stack(columns, axis=1).astype(start.dtype))
+@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+def _copy_program(operands: tuple[_Operand, ...]) -> Any:
+    def jax_xhost_keep(shards: list[Any], positions: list[Any]) -> list[Any]:
+        return [
+            _boxes.copy(shard, operand.forms[0], at, operand.on_host)
+            for operand, shard, at in zip(operands, shards, positions, strict=True)
+        ]
+
+    return _jit(jax_xhost_keep, operands[0].device, out_shardings=operands[0].sharding)
 
 
-def _dimensions(rank: int, axis: int) -> tuple[tuple[int, ...], ...]:
-    """Of a gather or scatter of rows that begin after the axis."""
-    return tuple(range(1, rank - axis)), tuple(range(axis + 1)), tuple(range(rank))
+@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+def _unpack_program(operands: tuple[_Operand, ...], add: bool) -> Any:
+    def jax_xhost_unpack(shards: list[Any], positions: list[Any], values: list[Any]) -> Any:
+        results = []
+        for i, (operand, shard) in enumerate(zip(operands, shards, strict=True)):
+            for form, at, packed in zip(operand.forms, positions[i], values[i], strict=True):
+                shard = _boxes.write(shard, form, at, packed, add, operand.on_host)
+            results.append(shard)
+        return results, jnp.zeros((), jnp.bool_)
 
-
-@functools.partial(jax.jit, static_argnums=(1, 2), compiler_options=_MOVES_ONLY)
-def _pack(
-    shard: Any, extents: tuple[int, ...], axis: int, start: Any, pages: Any, count: Any
-) -> Any:
-    work = _to_work(shard, False)
-    if pages is None:
-        box = lax.dynamic_slice(work, list(start), extents)
-    else:
-        corners = _corners(shard, extents, axis, start, pages, count)
-        numbers = lax.GatherDimensionNumbers(*_dimensions(shard.ndim, axis))
-        row = (1,) * (axis + 1) + extents[axis + 1 :]
-        box = lax.gather(work, corners, numbers, row, mode="clip")
-    return _from_work(jax.device_put(box, jax.memory.Space.Device).reshape(-1), shard.dtype, False)
-
-
-def _unpack(
-    shard: Any,
-    packed: Any,
-    extents: tuple[int, ...],
-    axis: int,
-    add: bool,
-    start: Any,
-    pages: Any,
-    count: Any,
-) -> Any:
-    work, values = _to_work(shard, add), _to_work(packed, add)
-    if pages is None:
-        box = _beside(shard, values.reshape(extents))
-        if add:
-            box += lax.dynamic_slice(work, list(start), extents)
-        work = lax.dynamic_update_slice(work, box, list(start))
-    else:
-        corners = _corners(shard, extents, axis, start, pages, count)
-        numbers = lax.ScatterDimensionNumbers(*_dimensions(shard.ndim, axis))
-        rows = _beside(shard, values.reshape(-1, *extents[axis + 1 :]))
-        work = (lax.scatter_add if add else lax.scatter)(work, corners, rows, numbers, mode="drop")
-    return _from_work(work, shard.dtype, add)
-
-
-@functools.lru_cache(maxsize=256)
-def _unpacker(where: Any, add: bool) -> Any:
-    return jax.jit(
-        _unpack,
-        static_argnums=(2, 3, 4),
+    device = operands[0].device
+    own_memory = jax.sharding.make_single_device_sharding(device)
+    return _jit(
+        jax_xhost_unpack,
+        device,
+        add,
         donate_argnums=0,
-        out_shardings=where,
-        compiler_options=None if add else _MOVES_ONLY,
+        keep_unused=True,  # A shard that is written whole gives only its memory.
+        out_shardings=([operand.placement for operand in operands], own_memory),
     )
-
-
-def pack(shard: Any, box: Box) -> Any:
-    with _indexing(shard, box) as arguments:
-        return _pack(shard, box.extents, box.axis, *arguments)
-
-
-def unpack(shard: Any, leaf: Leaf, packed: Any, box: Box, add: bool) -> Any:
-    """Consumes the shard; the result has its memory."""
-    program = _unpacker(_fence.placement(shard.sharding, leaf), add)
-    with _indexing(shard, box) as arguments:
-        return program(shard, packed, box.extents, box.axis, add, *arguments)
-
-
-@functools.partial(jax.jit, static_argnums=2, compiler_options=_MOVES_ONLY)
-def _take(shard: Any, pages: Any, axis: int) -> Any:
-    taken = jnp.take(_to_work(shard, False), _beside(shard, pages), axis, mode="clip")
-    return _from_work(taken, shard.dtype, False)
-
-
-def take(shard: Any, pages: Ints, axis: int) -> Any:
-    """A copy of these pages of the shard, followed by padding."""
-    with _indexing(shard, Box((), (), axis, pages)) as (_, padded_pages, _):
-        return _take(shard, padded_pages, axis)

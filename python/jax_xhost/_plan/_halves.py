@@ -122,6 +122,8 @@ def _settled(src: Side, dst: Side, receivers: frozenset[int], rank: int) -> Side
             )
         if d is HOST_LEAF:
             tiling, local = Tiling((1,) * len(s.shape), holders), (0,) * (rank in receivers)
-            moved = dataclasses.replace(s, tiling=tiling, devices=local, order=None, host=True)
+            moved = dataclasses.replace(
+                s, tiling=tiling, devices=local, order=None, layout=None, host=True
+            )
             leaves[i] = s if s is VALUE else moved
     return Side(dst.paths, tuple(leaves))

@@ -115,7 +115,9 @@ def warm_up(
     prepared = scope.prepare_for_any_index(call.signature)
     turn = Turn(scope.session, b"", counted=True)
     prepared.warm_up(
-        call, lambda: turn.event.connect(_settings.current().timeout, prepared.program)
+        call,
+        prepared.plan_without_indices(),
+        lambda: turn.event.connect(_settings.current().timeout, prepared.program),
     )
     if isinstance(outcome := turn.wait(_abi.ENDED), Failure):
         raise scope.session.report(outcome, dsts)

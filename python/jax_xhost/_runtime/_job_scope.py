@@ -80,6 +80,12 @@ class _JobCall(PreparedCall):
         )  # It checks the indices.
         return None if call.manifest and self.channels else planned
 
+    def plan_without_indices(self) -> Planned | None:
+        """For `warm_up`. None if it takes an index. Host leaves have this process's own types."""
+        outline = self._outline
+        pages = outline.plan.plain_pages
+        return pages and Planned(outline.plan, pages, outline.dst, None)
+
     def announce(self, call: Call) -> bytes:
         """All processes must say the same, but one may say more. That one adds its manifest."""
         return b"\n" + call.manifest if self._speaks else b"\n"

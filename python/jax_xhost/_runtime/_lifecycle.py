@@ -11,7 +11,7 @@ from typing import Any
 
 from jax_xhost import _native
 from jax_xhost._base import _settings, _store, _workers
-from jax_xhost._memory import _fence, _stage
+from jax_xhost._memory import _fence, _pump
 from jax_xhost._runtime._job_scope import JobScope
 from jax_xhost._runtime._session import (
     COUNTERS,
@@ -100,7 +100,7 @@ def shutdown() -> None:
                 _job = None
                 _epoch += 1
                 _fence.reallocated = 0
-                _stage.counted.clear()
+                _pump.reset_count()
                 closed_counters.clear()
                 closed_with_errors.clear()
                 _settings.current.cache_clear()
@@ -154,7 +154,7 @@ def stats() -> dict[str, Any]:
     """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
-    total |= {"staged": _stage.counted["staged"], "communicators": 0, "listen_address": None}
+    total |= {"staged": _pump.staged_bytes(), "communicators": 0, "listen_address": None}
     for session in (*sessions, *background):
         own = session.stats()
         total["communicators"] += own["communicators"]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from jax_xhost import _native
 from jax_xhost._memory import _aliasing, _backends, _held
 from jax_xhost._memory._aliasing import Ties
-from jax_xhost._memory._backend import Terms
+from jax_xhost._memory._backend import Rehearsal, Terms
 from jax_xhost._memory._fence import Fence
 from jax_xhost._memory._held import Held
 from jax_xhost._plan._halves import Planned
@@ -132,11 +132,14 @@ class PreparedCall(abc.ABC):
         if feed:
             feed.run()
 
-    def warm_up(self, call: Call, connect: Callable[[], None]) -> None:
+    def warm_up(self, call: Call, planned: Planned | None, connect: Callable[[], None]) -> None:
         """Compiles what `start` would run, and consumes nothing. It connects meanwhile."""
-        _, dst = self._locate(call)
-        assert dst is not None
-        self._backend.warm_up(self._session, dst.tree, dst.leaves)
+        src, dst = self._locate(call)
+        assert src is not None and dst is not None
+        batches = [tuple(range(len(src.leaves)))]
+        if call.stream:
+            batches = [call.stream.ready, *(batch.members for batch in call.stream.batches)]
+        self._backend.warm_up(self._terms, Rehearsal(src.tree, batches, dst, planned))
         connect()
         self._fence_for(dst.ties).compile(dst.leaves)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+from typing import Any
 
 from jax_xhost._base._errors import printable
 from jax_xhost._tree._tiling import Tiling
@@ -23,6 +24,7 @@ class Leaf:
     devices: tuple[int, ...] = ()  # The indices of its local shards' devices, in their order.
     order: tuple[int, ...] | None = None  # Its dimensions from major to minor, unless row-major.
     host: bool = False  # Whether users see a Python or NumPy value, and no jax.Array.
+    layout: Any = None  # JAX's Layout of its shards, unless that is row-major and has no tiles.
 
     @functools.cached_property
     def shard_shape(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from typing import Any
 
 import jax
@@ -9,23 +10,69 @@ import jax.extend.backend
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
-from jax_xhost._base import _abi, _compat
+from jax_xhost._base import _abi, _compat, _settings
+from jax_xhost._base._store import JobStore
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Place, Tiling
 
+_PROCESS_KEY = "jax_xhost/process_index/{}"
+
 
 @functools.lru_cache(maxsize=8)
-def _device_ids(client: Any) -> dict[Any, int]:
+def _indices_in_process(client: Any) -> dict[Any, int]:
     counts: dict[int, int] = {}
-    ids = {}
+    indices = {}
     for device in sorted(client.devices(), key=lambda device: device.id):
-        index = counts[device.process_index] = counts.get(device.process_index, -1) + 1
-        ids[device] = device.process_index << _abi.PROCESS_SHIFT | index
-    return ids
+        indices[device] = counts[device.process_index] = counts.get(device.process_index, -1) + 1
+    return indices
 
 
+@functools.cache
 def device_id(device: Any) -> int:
-    return _device_ids(device.client)[device]
+    return process_of(device) << _abi.PROCESS_SHIFT | _indices_in_process(device.client)[device]
+
+
+def process_of(device: Any) -> int:
+    """The `jax.process_index()` of the process that has this device.
+
+    A TPU slice numbers its processes by where their chips lie, and a CPU device carries the number
+    that its process gave to `jax.distributed`. The two need not agree.
+    """
+    if not _numbers_may_differ() or device.platform != "cpu":
+        return int(device.process_index)
+    if device.process_index == jax.process_index("cpu"):
+        return jax.process_index()
+    return _look_up_process(device.process_index)
+
+
+@functools.cache
+def _numbers_may_differ() -> bool:
+    """If so, this also tells the job's other processes both of this one's numbers."""
+    if jax.default_backend() in ("cpu", "gpu"):
+        return False
+    if _compat.store_client():
+        JobStore().put(_PROCESS_KEY.format(jax.process_index("cpu")), str(jax.process_index()))
+    return True
+
+
+@functools.cache
+def _look_up_process(number: int) -> int:
+    seconds = _settings.current().timeout
+    found = JobStore().get(_PROCESS_KEY.format(number), time.monotonic() + seconds)
+    if found is None:
+        raise RuntimeError(
+            f"a sharding names a CPU device of the process that has process_id {number}, which has "
+            f"not called jax_xhost within {seconds:g} s; it must make the same call"
+        )
+    return int(found)
+
+
+def memory_id(shard: Any) -> int:
+    """Its address, mixed with its device unless all devices of that kind share their addresses."""
+    address, (device,) = _compat.address(shard), shard.sharding.device_set
+    if _compat.platform_of(device) in ("cpu", "cuda"):
+        return address
+    return hash((device, address)) % (1 << 63)
 
 
 def local_devices(platform: str) -> list[Any]:
@@ -48,7 +95,7 @@ def cuda_ordinals() -> list[int]:
 
 @functools.cache
 def place_in_job() -> Place:
-    hosts = {device.process_index: _compat.host_of(device) for device in jax.devices()}
+    hosts = {process_of(device): _compat.host_of(device) for device in jax.devices()}
     return Place(jax.process_index(), tuple(hosts.get(p, -1) for p in range(jax.process_count())))
 
 
@@ -84,9 +131,7 @@ def _platform(sharding: Sharding) -> str:
 
 
 @functools.lru_cache(maxsize=8192)
-def make_leaf(
-    shape: tuple[int, ...], dtype: Any, sharding: Sharding, order: tuple[int, ...] | None
-) -> Leaf:
+def make_leaf(shape: tuple[int, ...], dtype: Any, sharding: Sharding, layout: Any) -> Leaf:
     """Its errors are sentences without their subject, which is the leaf."""
     trailing = _compat.key_shape(dtype) if is_key_dtype(dtype) else ()
     if not trailing and not (dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.number)):
@@ -103,6 +148,7 @@ def make_leaf(
             f"has shape {shape}, which {sharding} does not cut into equal shards; change one of "
             f"them"
         )
+    order = tuple(layout.major_to_minor) if layout else ()
     return Leaf(
         shape=shape + trailing,
         ndim=len(shape),
@@ -111,5 +157,6 @@ def make_leaf(
         tiling=tiling,
         platform=platform,
         devices=tuple(device_id(d) & _abi.INDEX_MASK for d in _compat.local_devices(sharding)),
-        order=None if order is None or list(order) == sorted(order) else order,
+        order=None if list(order) == sorted(order) else order,
+        layout=layout,
     )

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental.layout import Format
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
 from jax_xhost._base import _abi, _compat
@@ -98,6 +98,15 @@ class Tree:
             leaves = [self.plain(leaves, i) for i in self.side.held if self.kinds[i] is not SPEC]
         return self.shards_of(leaves)
 
+    @functools.cached_property
+    def address(self) -> Callable[[Any], int]:
+        """Gives a number for a shard's memory, which no other memory in this process has."""
+        return _compat.address if self.side.platform in ("cpu", "cuda") else _placement.memory_id
+
+    def memory_of(self, array: Any) -> list[int]:
+        """That number for each local shard of a plain array."""
+        return list(map(self.address, _compat.shards(array)))
+
     def shards_of(self, held: list[Any]) -> list[Any]:
         return held if self.side.unsharded else _compat.all_shards(held)
 
@@ -185,7 +194,12 @@ def _kind(leaf: Any, subject: str, role: str) -> str:
     return kind
 
 
-def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
+def _layout(leaf: Any, kind: str, subject: str) -> Any:
+    """What a program must be told to keep the leaf as it lies. None if it is plainly row-major.
+
+    A TPU's default layout depends on the shape, so there even a row-major one must be given, and
+    with its tiles.
+    """
     if kind is not SPEC:
         leaf = leaf._array if kind is SLOT else leaf
         leaf = _compat.key_data(leaf) if _placement.is_key_dtype(leaf.dtype) else leaf
@@ -194,7 +208,11 @@ def _layout_order(leaf: Any, kind: str, subject: str) -> tuple[int, ...] | None:
     direct = _compat.platform_of(next(iter(leaf.sharding.device_set))) in ("cpu", "cuda")
     if direct and getattr(layout, "tiling", None):
         raise ValueError(f"{subject} has a tiled layout; give it a plain one with jax.device_put")
-    return getattr(layout, "major_to_minor", None)
+    order = list(getattr(layout, "major_to_minor", None) or ())
+    if getattr(layout, "tiling", None):
+        return layout
+    # An array's layout says "no tiles" where a spec's says nothing, and JAX compiles for each.
+    return None if order == sorted(order) else Layout(tuple(order), tiling=())
 
 
 def _array_type(leaf: Any, kind: str) -> ArrayType:
@@ -241,7 +259,7 @@ def describe(tree: Any, role: str) -> Tree:
         if kind not in (ARRAY, SLOT, SPEC):
             leaves.append(CALLABLE if kind is FUNCTION else HOST_LEAF)
             continue
-        layout = _layout_order(given, kind, subject)
+        layout = _layout(given, kind, subject)
         try:
             leaf = _placement.make_leaf(tuple(given.shape), given.dtype, given.sharding, layout)
         except ValueError as error:
@@ -281,4 +299,4 @@ def named_processes(tree: Any) -> frozenset[int]:
                 sharding = _place(sharding, "")
         if _names_devices(sharding):
             shardings.add(sharding)
-    return frozenset(device.process_index for s in shardings for device in s.device_set)
+    return frozenset(_placement.process_of(device) for s in shardings for device in s.device_set)

@@ -1,0 +1,214 @@
+"""Staging launches few programs, launches them together, and compiles them in `warm_up`."""
+
+import contextlib
+import threading
+import types
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.layout import Format, Layout
+
+import jax_xhost
+from harness import (
+    KIB,
+    MIB,
+    assert_equal,
+    compilations,
+    eventually,
+    increment,
+    over,
+    pattern,
+    pointers,
+)
+from harness.arrays import scattered
+from jax_xhost._memory import _grouping
+from jax_xhost.cli.bench import _steps
+from jax_xhost.cli.bench._cases import model_shapes
+
+pytestmark = over("staged")
+BUDGET = 4 * MIB
+
+
+@contextlib.contextmanager
+def device_held():
+    """Until the block ends, threads in `_steps.one_queue` can run nothing on the first device."""
+    released, state = threading.Event(), jax.device_put(np.zeros(4096, np.float32))
+    with mock.patch.object(_steps, "time", types.SimpleNamespace(sleep=lambda _: released.wait())):
+        step = _steps._step()(state)
+        try:
+            yield
+        finally:
+            released.set()
+            step.block_until_ready()
+
+
+def model(nbytes):
+    """As a list, whose paths put the layers' leaves in an irregular order."""
+    return [pattern(shape, seed=i) for i, shape in enumerate(model_shapes(nbytes).values())]
+
+
+def test_whole_shards_leave_a_device_that_never_becomes_free(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(16 * KIB, seed=i) for i in range(200)]
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        with _steps.one_queue(), device_held() if me.rank == 0 else contextlib.nullcontext():
+            result = me.transfer(src, dst, budget=BUDGET, timeout=20)
+        if me.rank == 1:
+            assert_equal(result, values)
+
+
+@pytest.mark.parametrize("leaves", [1, 200])
+def test_a_busy_receiver_takes_in_most_of_its_budget_and_no_more(pair, leaves):
+    @pair.run
+    def _(me):
+        values = [pattern(3 * MIB // leaves, seed=i) for i in range(leaves)]
+        src = me.array(values, 0)
+        dst = jax_xhost.recycle(me.zeros_like(values, 1)) if me.rank else me.spec(values, 1)
+        with _steps.one_queue(), device_held() if me.rank == 1 else contextlib.nullcontext():
+            transfer = me.start(src, dst, budget=BUDGET)
+            if me.rank == 1:
+                eventually(lambda: transfer.progress()[0] > BUDGET / 2, timeout=20)
+                with pytest.raises(TimeoutError):
+                    transfer.wait(timeout=0.3)
+                assert jax_xhost.stats()["staged"] <= BUDGET
+        transfer.wait()
+        if me.rank == 1:
+            assert_equal(transfer.result(), values)
+
+
+def test_a_busy_sender_cuts_most_of_its_budget_in_one_turn(pair):
+    @pair.run
+    def _(me):
+        values = pattern(3 * MIB)  # 12 MiB
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+
+        def bytes_in_parts():
+            return sum(x.nbytes for x in jax.live_arrays() if x.nbytes < values.nbytes)
+
+        with _steps.one_queue(), contextlib.ExitStack() as stack:
+            if me.rank == 0:
+                before = bytes_in_parts()
+                stack.enter_context(device_held())
+            transfer = me.start(src, dst, budget=BUDGET)
+            if me.rank == 0:
+                eventually(lambda: bytes_in_parts() - before > BUDGET / 2, timeout=20)
+                assert bytes_in_parts() - before <= BUDGET and jax_xhost.stats()["staged"] == 0
+        transfer.wait()
+        if me.rank == 1:
+            assert_equal(transfer.result(), values)
+
+
+@pytest.mark.parametrize("budget", [BUDGET, 256 * MIB], ids=["read later", "copied at the call"])
+def test_a_model_takes_few_programs_and_none_after_warm_up(pair, budget):
+    @pair.run
+    def _(me):
+        values = model(16 * MIB)
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        before = pointers(dst)
+        jax.clear_caches()
+        with compilations() as compiled:
+            jax_xhost.warm_up(src, dst, budget=budget)
+        assert len(compiled) <= 20
+        with compilations() as compiled:
+            result = me.transfer(src, dst, budget=budget)
+        assert compiled == []
+        if me.rank == 1:
+            assert_equal(result, values)
+            assert pointers(result) == before
+
+
+@pytest.mark.parametrize(
+    "convert", [None, lambda tree: tree | {"a": -tree["a"]}], ids=["", "convert"]
+)
+@pytest.mark.parametrize("budget", [1, 256 * MIB])
+def test_warm_up_covers_every_kind_of_leaf(pair, convert, budget):
+    @pair.run
+    def _(me):
+        values = {
+            "a": pattern((64, 700)),
+            "by columns": pattern((64, 700), np.float16),
+            "narrow": pattern((64, 30), jnp.int4),
+            "on host": pattern((64, 700), np.uint32),
+            "spec": pattern((64, 5)),
+            "tied": pattern((64, 6)),
+        }
+        rows, columns = me.sharding([(0, 0), (0, 1)], "x"), me.sharding([(1, 0), (1, 1)])
+        src, dst = me.array(values, rows), me.zeros_like(values, columns)
+        for tree, where in (src, rows), (dst, columns):
+            tree["tied again"] = tree["tied"]
+            host = where.with_memory_kind("pinned_host")
+            if where.addressable_devices:
+                tree["on host"] = jax.device_put(tree["on host"], host)
+                tree["by columns"] = jax.device_put(
+                    tree["by columns"], Format(Layout((1, 0)), where)
+                )
+            else:
+                tree["on host"] = jax.ShapeDtypeStruct((64, 700), np.uint32, sharding=host)
+        dst["spec"] = me.spec(values["spec"], columns)
+        jax.clear_caches()
+        jax_xhost.warm_up(src, dst, budget=budget, convert=convert)
+        with compilations() as compiled:
+            result = me.transfer(src, dst, budget=budget, convert=convert)
+        assert compiled == []
+        if me.rank == 1:
+            expected = values | {"tied again": values["tied"]}
+            assert_equal(result, convert(expected) if convert else expected)
+
+
+def test_a_source_that_has_left_keeps_no_host_copy_and_is_donated_in_place(pair):
+    @pair.run
+    def _(me):
+        values = [pattern((64, 64), seed=i) for i in range(2)]
+        src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        if me.rank == 0:  # NumPy cannot view this one in place, as it cannot any on an accelerator.
+            src[0] = jax.device_put(src[0], Format(Layout((1, 0)), src[0].sharding))
+        for _ in range(20):
+            dst = me.transfer(src, dst, budget=1)
+            if me.rank == 0:
+                before = pointers(src[1])
+                src[1] = increment(src[1])
+                assert pointers(src[1]) == before
+                assert src[0]._npy_value is None and src[0].addressable_data(0)._npy_value is None
+
+
+def test_the_strictest_global_promotion_rules_reach_the_workers_and_change_nothing(pair):
+    @pair.run
+    def _(me):
+        new, old = pattern((4, 8, 6)), pattern((4, 8, 6), seed=1)
+        options = {"src_index": [5, 1, 2], "dst_index": [0, 7, 7], "axis": 1, "accumulate": True}
+        src, dst = me.array(new, 0), me.array(old, 1)
+        rules = {"jax_numpy_rank_promotion": "raise", "jax_numpy_dtype_promotion": "strict"}
+        usual = {name: jax.config.values[name] for name in rules}
+        try:
+            for name, value in rules.items():
+                jax.config.update(name, value)
+            result = me.transfer(src, dst, **options)
+        finally:
+            for name, value in usual.items():
+                jax.config.update(name, value)
+        if me.rank == 1:
+            assert_equal(result, scattered(new, old, **options))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_groups_hold_every_chunk_once_and_keep_few_waiting(seed):
+    rng, limit = np.random.default_rng(seed), 1000
+    size_of = rng.integers(1, rng.choice([5, 300, 1200]), rng.integers(1, 40))
+    kinds = rng.integers(0, len(size_of), rng.integers(1, 2000))
+    sizes = size_of[kinds]
+    groups = _grouping.find_groups(kinds.tolist(), sizes.tolist(), limit)
+
+    assert sorted(position for group in groups for position in group) == list(range(len(kinds)))
+    assert all(len(group) == 1 or sizes[group].sum() <= limit for group in groups)
+    waiting = np.zeros(len(kinds), int)
+    for group in groups:
+        for position in group:
+            waiting[position : max(group)] += sizes[position]
+    assert waiting.max() <= 2 * limit
+    for kind in range(len(size_of)):
+        dealt = [position for group in groups for position in group if kinds[position] == kind]
+        assert dealt == sorted(dealt)
