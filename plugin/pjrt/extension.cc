@@ -168,7 +168,7 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
 JaxXhost_Error* EventSupply(JaxXhost_Event* event, void* const* addresses, size_t count,
                             const JaxXhost_Dependency* dependencies, size_t num_dependencies) {
   return With(event, [&]() -> Failure {
-    if (!event->session) return Invalid("this event's call has no sources to be supplied");
+    if (!event->session) return {};  // Other processes send their replicas of these sources.
     if ((count && !addresses) || (num_dependencies && !dependencies) ||
         std::count(addresses, addresses + count, nullptr)) {
       return Invalid("an array or an address is null");

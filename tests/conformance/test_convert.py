@@ -54,6 +54,17 @@ def test_every_kind_of_conversion_in_one_call(pair):
         assert jax_xhost.stats()["transfers"] == 1
 
 
+@over("shm", "nccl", "staged")
+def test_a_process_whose_replica_is_not_needed_converts_and_sends_nothing(pair):
+    @pair.run
+    def _(me):
+        values = leaves(2, 64)
+        src, dst = me.array(values, me.sharding([0, 1])), me.zeros_like(values, 1)
+        result = me.transfer(src, dst, convert=negate, budget=1)
+        if me.rank == 1:
+            assert_equal(result, negate(values))
+
+
 def placed(me, rng, values, devices):
     """Each leaf over the devices, split along a random axis or not at all."""
 

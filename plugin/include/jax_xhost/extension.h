@@ -364,7 +364,8 @@ typedef struct JaxXhost_Extension {
   /* Once Met, and until it is bound: the longest `side` that the peers passed. */
   void (*Event_PeerSide)(JaxXhost_Event* event, JaxXhost_TextCallback side, void* context);
   /* Appends to the addresses of a bound call's JaxXhost_Supplied sources. They must stay valid
-   * until JaxXhost_Drained. The dependencies are JaxXhost_SendAfterStream ones. */
+   * until JaxXhost_Drained. The dependencies are JaxXhost_SendAfterStream ones. It does nothing to
+   * a call that has no such sources. */
   JaxXhost_Error* (*Event_Supply)(JaxXhost_Event* event, void* const* addresses, size_t count,
                                   const JaxXhost_Dependency* dependencies, size_t num_dependencies);
   /* Lends memory to a bound call's JaxXhost_Staged ends, in order, until it is `through` or the
