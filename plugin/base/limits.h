@@ -6,7 +6,7 @@
 
 namespace xhost {
 
-inline constexpr uint32_t kProtocolVersion = 2;
+inline constexpr uint32_t kProtocolVersion = 3;
 
 inline constexpr size_t kMaxTagBytes = 1024;
 inline constexpr size_t kMaxLeaves = 1 << 17;

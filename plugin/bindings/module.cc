@@ -93,12 +93,43 @@ void CreateSession(Session* self, const std::string& name, int rank,
   args.process_index = rank;
   args.process_count = static_cast<int32_t>(names.size());
   args.peer_names = names.data();
-  args.store = MakeStore(store);
+  // With no names it is open, and its peers come with Join.
+  if (names.empty()) {
+    args.open = 1;
+    args.process_count = rank + 1;
+    args.peer_names = nullptr;
+  } else {
+    args.store = MakeStore(store);
+  }
   args.cuda_ordinals = cuda_ordinals.data();
   args.num_cuda_ordinals = cuda_ordinals.size();
   args.reports = true;
   Raise(WithoutGil([&] { return api.Session_Create(&args); }));
   new (self) Session{args.session};
+}
+
+// The joined session, the core's number for its first guest, and this process's card.
+std::tuple<std::unique_ptr<Session>, int, std::string> Join(
+    Session& self, int rank, const std::vector<std::string>& peer_names, int first_guest,
+    int num_guests) {
+  std::vector<const char*> names;
+  for (const std::string& peer : peer_names) names.push_back(peer.c_str());
+  JaxXhost_Join_Args args{.struct_size = sizeof args,
+                          .session = self.handle,
+                          .process_index = rank,
+                          .process_count = static_cast<int32_t>(names.size()),
+                          .first_guest = first_guest,
+                          .num_guests = num_guests,
+                          .peer_names = names.data()};
+  std::string card;
+  Raise(WithoutGil([&] { return api.Session_Join(&args, Assign, &card); }));
+  return {std::unique_ptr<Session>(new Session{args.joined}), args.first_peer, card};
+}
+
+void Introduce(Session& self, const std::vector<std::string>& texts) {
+  std::vector<JaxXhost_Bytes> cards;
+  for (const std::string& text : texts) cards.push_back(BytesOf(text));
+  Raise(WithoutGil([&] { return api.Session_Introduce(self.handle, cards.data(), cards.size()); }));
 }
 
 // Adds the ids of the calls that the core has reported, each under a new key. They go straight
@@ -153,6 +184,8 @@ void BindSession(nb::module_& m) {
              return TakeError(api.Session_Check(self.handle, channels.data(), channels.size(),
                                                 {tag.c_str(), tag.size()}));
            })
+      .def("join", Join)
+      .def("introduce", Introduce)
       .def("collect", Collect)
       .def_ro("troubled", &Session::troubled)
       .def("next_notice",

@@ -45,6 +45,19 @@ void Connector::Want(int peer) {
   });
 }
 
+void Connector::WantNow(int peer) {
+  inbox_.Post([=, this] { directory_.Forget(peer); });
+  Want(peer);
+}
+
+void Connector::Remove(int peer) {
+  inbox_.Post([=, this] {
+    contacts_.erase(peer);
+    directory_.Forget(peer);
+    std::erase_if(outgoing_, [&](const Outgoing& dial) { return dial.peer == peer; });
+  });
+}
+
 void Connector::Forget(int peer) {
   inbox_.Post([=, this] {
     contacts_[peer].wanted = false;
@@ -122,31 +135,36 @@ bool Connector::ContinueAccept(Incoming& guest) {
   }
   guest.got += *count;
   if (guest.got < bytes.size() && guest.hello.magic == Hello::kMagic) return false;
-  if (const char* why = guest.hello.Objection(listeners_.card, options_.rank, options_.size)) {
+  const Hello& hello = guest.hello;
+  if (options_.guests && hello.magic == Hello::kMagic) {
+    // An unknown token is no news here: a dial may still be under way when its group leaves.
+    if (auto peer = options_.guests->Identify(hello, listeners_.card)) Admit(guest, *peer);
+  } else if (const char* why = hello.Objection(listeners_.card, options_.rank, options_.size)) {
     Drop(why);
   } else {
-    Admit(guest);
+    Admit(guest, hello.from);
   }
   return true;
 }
 
-void Connector::Admit(Incoming& guest) {
+void Connector::Admit(Incoming& guest, int peer) {
   const Hello& hello = guest.hello;
-  Contact& contact = contacts_[hello.from];
+  Contact& contact = contacts_[peer];
   bool must_encrypt = options_.encrypt || (contact.card && contact.card->encrypt);
   if (must_encrypt && !guest.local && !guest.encrypted) return Drop("it does not encrypt");
   if (hello.stripe != Hello::kMain) {
     if (guest.local || !guest.Say(kAccepted)) return;
-    events_.StripeConnected(hello.from, Direction::kReceive, hello.stripe, std::move(guest.stream));
+    events_.StripeConnected(peer, Direction::kReceive, hello.stripe, std::move(guest.stream));
     return;
   }
 
   // A dial that has not got as far as its Hello may be stuck at a firewall, and yields. So in the
   // end does one that has reached somebody else, who stays silent.
   auto wins = [&](Outgoing& dial) {
-    return dial.peer == hello.from && dial.greeted && ++dial.wins <= kMaxWins;
+    return dial.peer == peer && dial.greeted && ++dial.wins <= kMaxWins;
   };
-  if (contact.connected || (options_.rank < hello.from && std::ranges::any_of(outgoing_, wins))) {
+  bool leads = options_.OwnRank(peer) < hello.from;
+  if (contact.connected || (leads && std::ranges::any_of(outgoing_, wins))) {
     guest.Say(kCrossed);
     return;
   }
@@ -159,9 +177,9 @@ void Connector::Admit(Incoming& guest) {
   }
   contact.connected = true;
   contact.wanted = false;
-  directory_.Forget(hello.from);
-  std::erase_if(outgoing_, [&](const Outgoing& dial) { return dial.peer == hello.from; });
-  events_.Connected(hello.from, std::move(guest.stream), hello.stripes);
+  directory_.Forget(peer);
+  std::erase_if(outgoing_, [&](const Outgoing& dial) { return dial.peer == peer; });
+  events_.Connected(peer, std::move(guest.stream), hello.stripes);
 }
 
 // Logs the 1st, 2nd, 4th, 8th... so that a port scan cannot flood the log.

@@ -38,7 +38,9 @@ class Connector {
   ~Connector();
 
   void Want(int peer);
-  void Forget(int peer);  // Stops trying, until the next Want.
+  void WantNow(int peer);  // Its card has just come, so the store is asked again at once.
+  void Remove(int peer);   // Keeps nothing of a guest that has left.
+  void Forget(int peer);   // Stops trying, until the next Want.
   void WantStripes(int peer, int count);
 
  private:
@@ -94,7 +96,7 @@ class Connector {
   void AcceptFrom(const Fd& listener, bool local);
   bool ContinueAccept(Incoming& guest);
   Failure OpenGuest(Incoming& guest);
-  void Admit(Incoming& guest);
+  void Admit(Incoming& guest, int peer);
   void Drop(std::string_view why);
 
   const Options& options_;

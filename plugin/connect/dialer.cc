@@ -38,6 +38,7 @@ std::string Connector::Obstacle(const std::string& attempts) const {
 }
 
 void Connector::OnEntry(int peer, Directory::Entry entry) {
+  if (!options_.Knows(peer)) return;
   auto& [card, addresses] = entry;
   if (!card) return GiveUp(peer, card.error().message);
   if ((card->encrypt && options_.transport == "rdma") ||
@@ -139,7 +140,8 @@ bool Connector::ContinueDial(Outgoing& dial) {
 }
 
 bool Connector::Greet(Outgoing& dial) {
-  Hello hello{.from = options_.rank, .stripe = dial.stripe, .stripes = options_.stripes};
+  Hello hello{
+      .from = options_.OwnRank(dial.peer), .stripe = dial.stripe, .stripes = options_.stripes};
   contacts_[dial.peer].card->token.copy(hello.token.data(), kTokenBytes);
   dial.greeted = true;
   return dial.Say({reinterpret_cast<char*>(&hello), sizeof hello}, dial.memory);

@@ -22,7 +22,7 @@ Result<Fd> ListenOnTcp(Address& address, const std::vector<uint16_t>& ports) {
       JaxXhost_System,
       Cat(listener.error().message, "; JAX_XHOST_PORTS lists ", ports.size(),
           ", and each process on a host needs one for its job, and more for each open link, "
-          "publisher, subscriber and relay")};
+          "publisher and subscriber")};
 }
 
 }  // namespace

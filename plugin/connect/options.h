@@ -6,17 +6,10 @@
 #include <vector>
 
 #include "base/error.h"
+#include "connect/guests.h"
+#include "connect/store.h"
 
 namespace xhost {
-
-// Where processes publish their addresses: JAX's coordination service, a PJRT client's callbacks,
-// or what two linked jobs told each other. Calls may block.
-class Store {
- public:
-  virtual ~Store() = default;
-  virtual bool Put(const std::string& key, const std::string& value) = 0;
-  virtual std::string TryGet(const std::string& key) = 0;  // Empty if it is not there yet.
-};
 
 struct Options {
   std::string name;
@@ -33,10 +26,17 @@ struct Options {
   std::vector<std::string> peer_names;
   std::vector<int> cuda_ordinals;
   bool reports = false;
+  std::shared_ptr<Guests> guests;  // Of an open session, which has no other peers.
 
+  // False for a guest that has left.
+  bool Knows(int peer) const { return !guests || guests->Contains(peer); }
   std::string PeerName(int peer) const {
+    if (guests) return guests->Name(peer);
     return peer_names.empty() ? "process " + std::to_string(peer) : peer_names[peer];
   }
+  // This process's name and rank, as that peer knows them.
+  std::string OwnName(int peer) const { return guests ? guests->OwnName(peer) : PeerName(rank); }
+  int OwnRank(int peer) const { return guests ? guests->OwnRank(peer) : rank; }
 };
 
 }  // namespace xhost

@@ -26,6 +26,16 @@ class Engine final : Connector::Events, TransportEvents {
   bool Drain(Duration limit);
   void Close();
 
+  // For an open session, in engine_guests.cc. Guests go by their numbers in it.
+  struct Joined {
+    int first;
+    std::string card;  // This process's, for that group alone.
+  };
+  Result<Joined> Join(Guests::Group group);
+  void Introduce(int first, std::vector<std::string> cards);
+  // Fails their calls, and returns once none of those touches any memory.
+  void Leave(int first, int count);
+
   Failure Submit(const std::shared_ptr<Call>& call);
   // Moves the memory of `from` into the call. False if that is bound or released already.
   bool Bind(Call& call, Call& from);
@@ -128,6 +138,7 @@ class Engine final : Connector::Events, TransportEvents {
   Bed thread_bed_;
   Bed caller_bed_;  // Further callers wait on changed_.
   Fd epoll_;
+  Card card_;
   std::string listen_address_;
 
   PoliteMutex mutex_;

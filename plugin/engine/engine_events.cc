@@ -7,11 +7,13 @@ namespace xhost {
 
 void Engine::Connected(int rank, std::unique_ptr<Stream> stream, int stripes) {
   inbox_.Post([=, this, stream = std::move(stream)]() mutable {
+    if (!options_.Knows(rank)) return;
     Peer& peer = PeerOf(rank);
     if (peer.lost()) return;
     // A ring's socket is never short of room, and being told so would wake us for nothing.
     bool polled = stream->traits().polled;
-    epoll_event event{EPOLLIN | EPOLLRDHUP | EPOLLET | (polled ? 0u : EPOLLOUT), {&peer}};
+    epoll_event event{EPOLLIN | EPOLLRDHUP | EPOLLET | (polled ? 0u : EPOLLOUT),
+                      {.u32 = static_cast<uint32_t>(rank)}};
     if (epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, stream->fd(), &event) != 0) {
       return peer.Lose(SystemError("epoll_ctl"));
     }
@@ -25,6 +27,7 @@ void Engine::Connected(int rank, std::unique_ptr<Stream> stream, int stripes) {
 void Engine::StripeConnected(int rank, Direction direction, int index,
                              std::unique_ptr<Stream> stream) {
   inbox_.Post([=, this, stream = std::move(stream)]() mutable {
+    if (!options_.Knows(rank)) return;
     Peer& peer = PeerOf(rank);
     if (peer.lost()) return;
     Failure failure =
@@ -37,6 +40,7 @@ void Engine::StripeConnected(int rank, Direction direction, int index,
 
 void Engine::Unreachable(int rank, std::string why, bool final) {
   inbox_.Post([=, this] {
+    if (!options_.Knows(rank)) return;
     Peer& peer = PeerOf(rank);
     peer.obstacle = why;
     if (final && !peer.connected()) {
@@ -63,7 +67,9 @@ void Engine::ParcelChanged(uint64_t ticket, Failure failure) {
 }
 
 void Engine::SendToPeer(int rank, std::string bytes) {
-  inbox_.Post([=, this] { PeerOf(rank).Send(FrameKind::kNccl, 0, bytes); });
+  inbox_.Post([=, this] {
+    if (options_.Knows(rank)) PeerOf(rank).Send(FrameKind::kNccl, 0, bytes);
+  });
 }
 
 void Engine::DependencyDone(std::shared_ptr<Call> call, Failure failure) {

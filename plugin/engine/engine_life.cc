@@ -8,6 +8,8 @@ namespace {
 
 // How long closing tries to deliver its last words to peers that are slow, or not yet connected.
 constexpr Duration kLinger = 2s;
+// How many peers at once an open session sizes a fabric's queues for.
+constexpr int kExpectedGuests = 256;
 
 Error Closing() {
   return {JaxXhost_Cancelled, "the process exited, called shutdown() or closed the link"};
@@ -48,10 +50,11 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
   std::shared_ptr<Engine> engine(new Engine(std::move(options), std::move(make_device),
                                             std::move(waker), std::move(thread_alarm),
                                             std::move(caller_alarm), std::move(epoll)));
-  if (engine->options_.size > 1) {
+  if (engine->options_.size > 1 || engine->options_.guests) {
     if (engine->options_.transport == "rdma") XHOST_TRY(engine->OpenRdma());
     XHOST_ASSIGN(listeners, Listeners::Open(engine->options_));
     XHOST_ASSIGN(connector_waker, Waker::Create());
+    engine->card_ = listeners.card;
     engine->listen_address_ = listeners.card.address.ToString();
     engine->Log(JaxXhost_NoticeDebug,
                 Cat("listening on ", engine->listen_address_, " (", listeners.interface, ")"));
@@ -65,7 +68,8 @@ Result<std::shared_ptr<Engine>> Engine::Create(Options options, DeviceFactory ma
 
 Failure Engine::OpenRdma() {
   XHOST_ASSIGN(chosen, ChooseInterface(options_.interface, options_.route_to));
-  XHOST_ASSIGN(fabric, rdma::OpenFabric(chosen.address.host(), options_.size - 1, options_.rank));
+  int peers = options_.guests ? kExpectedGuests : options_.size - 1;
+  XHOST_ASSIGN(fabric, rdma::OpenFabric(chosen.address.host(), peers, options_.rank));
   if (fabric->software && !std::getenv("FI_PROVIDER")) {
     Log(JaxXhost_NoticeWarning,
         "libfabric found no RDMA device, so the rdma transport runs in software, more slowly than "

@@ -41,7 +41,8 @@ bool Engine::Poll(bool look_at_sockets) {
     do {
       count = epoll_wait(epoll_.get(), events, std::size(events), 0);
       for (int i = 0; i < count; ++i) {
-        Stream* stream = static_cast<Peer*>(events[i].data.ptr)->connection().stream();
+        auto peer = peers_.find(static_cast<int>(events[i].data.u32));
+        Stream* stream = peer == peers_.end() ? nullptr : peer->second.connection().stream();
         if (stream) stream->OnEvents(events[i].events);
       }
     } while (count == std::ssize(events));

@@ -25,6 +25,8 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   Lock lock(mutex_);
   if (closing_) return Closed();
   for (const Message& message : call->messages) {
+    if (message.direction() != Direction::kLocal && !options_.Knows(message.peer()))
+      return Closed();
     if (message.direction() == Direction::kReceive &&
         PeerOf(message.peer()).unfinished_receives() >= kMaxUnmatchedReceives) {
       return Invalid(Cat(kMaxUnmatchedReceives, " receives from ",

@@ -67,9 +67,7 @@ class Peer final : PeerServices, Connection::Handler {
   void Launch(Message& message) override;
   void End(Message& message, Failure error = {}) override;
   Ledger& ledger() override { return services_.ledger; }
-  std::string own_name() const override {
-    return services_.options.PeerName(services_.options.rank);
-  }
+  std::string own_name() const override { return services_.options.OwnName(rank_); }
   Error MakeError(Error error) override;
 
   Failure OnFrame(const FrameHeader& header, std::string_view body) override;

@@ -63,8 +63,8 @@ using MessageQueue = std::list<Message*>;
 // The error of a call that comes after the one that failed its channel.
 inline Error Inherited(Error error) {
   error.message =
-      "an earlier transfer on this channel failed, and the channel fails every call "
-      "until both ends call shutdown(): " +
+      "an earlier transfer on this channel failed, so the channel fails every call; use another "
+      "tag, or start afresh with a new link or, inside a job, with shutdown() on both ends: " +
       error.message;
   return error;
 }

@@ -93,12 +93,17 @@ JaxXhost_Error* SessionCreate(JaxXhost_Session_Create_Args* args) {
 
 bool SessionFlush(JaxXhost_Session* session, double seconds) {
   bool ended = true;
-  ErrorDestroy(With(session, [&] { ended = session->engine->Drain(FromSeconds(seconds)); }));
+  ErrorDestroy(With(session, [&] {
+    if (!session->joined) ended = session->engine->Drain(FromSeconds(seconds));
+  }));
   return ended;
 }
 
 void SessionClose(JaxXhost_Session* session) {
   ErrorDestroy(With(session, [&] {
+    if (auto& joined = session->joined) {
+      return session->engine->Leave(joined->first_peer, joined->num_guests);
+    }
     session->engine->Close();
     session->devices->Clear();
   }));
@@ -108,6 +113,31 @@ void SessionDestroy(JaxXhost_Session* session) {
   SessionFlush(session, ToSeconds(kForever));
   SessionClose(session);
   ErrorDestroy(With(session, [&] { delete session; }));
+}
+
+JaxXhost_Error* SessionJoin(JaxXhost_Join_Args* args, JaxXhost_TextCallback card, void* context) {
+  if (JaxXhost_Error* error = Guarded([&] { return CheckSize(args); })) return error;
+  return With(args->session, [&]() -> Failure {
+    XHOST_ASSIGN(text, JoinSession(*args));
+    Deliver(card, context, text);
+    return {};
+  });
+}
+
+JaxXhost_Error* SessionIntroduce(JaxXhost_Session* session, const JaxXhost_Bytes* cards,
+                                 size_t count) {
+  return With(session, [&]() -> Failure {
+    if (!session->joined || !cards || count != static_cast<size_t>(session->joined->num_guests)) {
+      return Invalid("pass a session from Session_Join, and one card for each of its guests");
+    }
+    std::vector<std::string> texts;
+    for (auto [data, size] : std::span(cards, count)) {
+      if (!data) return Invalid("a card is null");
+      texts.emplace_back(data, size);
+    }
+    session->engine->Introduce(session->joined->first_peer, std::move(texts));
+    return {};
+  });
 }
 
 JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* given) {
@@ -127,7 +157,8 @@ JaxXhost_Error* CrossHostTransferBuffers(JaxXhost_Transfer_Args* given) {
       event->session = std::make_shared<const JaxXhost_Session>(*args.session);
       for (const Message& message : call->messages) {
         if (message.direction() == Direction::kLocal) break;
-        event->channels.push_back({message.peer(), message.direction() == Direction::kSend});
+        event->channels.push_back(
+            {args.session->FromEngine(message.peer()), message.direction() == Direction::kSend});
       }
     }
     XHOST_TRY(engine->Submit(call));
@@ -189,7 +220,12 @@ JaxXhost_Error* EventSupply(JaxXhost_Event* event, void* const* addresses, size_
 JaxXhost_Error* EventLend(JaxXhost_Event* event, JaxXhost_Staging* staging) {
   return With(event, [&]() -> Failure {
     if (!staging) return Invalid("staging is null");
-    return event->engine->Lend(*event->call, *staging);
+    JaxXhost_Staging own = *staging;
+    if (event->session) own.peer = event->session->ToEngine(own.peer);
+    Failure failure = event->engine->Lend(*event->call, own);
+    staging->next = own.next;
+    staging->through = own.through;
+    return failure;
   });
 }
 
@@ -244,7 +280,9 @@ JaxXhost_Error* SessionCheck(JaxXhost_Session* session, const JaxXhost_Channel* 
                              size_t count, JaxXhost_Bytes tag) {
   return With(session, [&]() -> Failure {
     if ((count && !channels) || (tag.size && !tag.data)) return Invalid("an array is null");
-    return session->engine->Check({channels, count}, std::string(tag.data, tag.data + tag.size));
+    std::vector<JaxXhost_Channel> own(channels, channels + count);
+    for (JaxXhost_Channel& channel : own) channel.peer = session->ToEngine(channel.peer);
+    return session->engine->Check(own, std::string(tag.data, tag.data + tag.size));
   });
 }
 
@@ -359,6 +397,8 @@ JaxXhost_GetExtension() {
       .Event_PeerSide = EventPeerSide,
       .Event_Supply = EventSupply,
       .Event_Lend = EventLend,
+      .Session_Join = SessionJoin,
+      .Session_Introduce = SessionIntroduce,
   };
   return &table;
 }

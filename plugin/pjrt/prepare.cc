@@ -13,10 +13,11 @@ class Preparer {
   Result<Prepared> Run() {
     XHOST_TRY(ReadOptions());
     for (const JaxXhost_Channel& channel : std::span(args_.channels, args_.num_channels)) {
-      if (channel.peer < 0 || channel.peer >= options_.size || channel.peer == options_.rank) {
+      int peer = session_.ToEngine(channel.peer);
+      if (peer < 0 || peer == options_.rank) {
         return Invalid(Cat("a channel names ", channel.peer, ", which is no other process"));
       }
-      DraftOf(channel.send ? Direction::kSend : Direction::kReceive, channel.peer);
+      DraftOf(channel.send ? Direction::kSend : Direction::kReceive, peer);
     }
     for (size_t i = 0; i < args_.num_specs; ++i) {
       if (Failure failure = AddSpec(args_.specs[i])) {

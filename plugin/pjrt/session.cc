@@ -7,16 +7,28 @@
 
 using namespace xhost;
 
+int JaxXhost_Session::ToEngine(int64_t process) const {
+  if (!joined) return process >= 0 && process < engine->options().size ? process : -1;
+  if (process == joined->process_index) return engine->options().rank;
+  int64_t guest = process - joined->first_guest;
+  return guest >= 0 && guest < joined->num_guests ? joined->first_peer + guest : -1;
+}
+
+int JaxXhost_Session::FromEngine(int peer) const {
+  return joined ? peer - joined->first_peer + joined->first_guest : peer;
+}
+
 Result<std::pair<int, int>> JaxXhost_Session::Locate(int64_t device) const {
   int64_t id = device;
   if (uses_client_ids) {
     auto found = client->devices.find(device);
     id = found == client->devices.end() ? -1 : found->second;
   }
-  if (id < 0 || id >> 32 >= engine->options().size || (id & 0xffffffff) > 0xffff) {
+  int process = ToEngine(id >> 32);
+  if (process < 0 || (id & 0xffffffff) > 0xffff) {
     return Invalid(Cat("there is no device with the id ", device));
   }
-  return std::pair<int, int>(id >> 32, id & 0xffff);
+  return std::pair<int, int>(process, id & 0xffff);
 }
 
 namespace xhost {
@@ -109,6 +121,11 @@ Result<std::unique_ptr<JaxXhost_Session>> CreateSession(const JaxXhost_Session_C
                        "; pass a client, or both numbers"));
   }
   options.store = store->usable() ? store : pjrt::MakeCallbackStore(args.client_args);
+  if (args.struct_size >= offsetof(JaxXhost_Session_Create_Args, open) + sizeof args.open &&
+      args.open) {
+    if (args.client || options.store) return Invalid("an open session takes no client or store");
+    options.store = options.guests = std::make_shared<Guests>(options.size);
+  }
   if (options.size > 1 && !options.store) {
     return Invalid("several processes need a store, or client_args with key-value callbacks");
   }
@@ -123,6 +140,31 @@ Result<std::unique_ptr<JaxXhost_Session>> CreateSession(const JaxXhost_Session_C
   XHOST_ASSIGN(engine, Engine::Create(std::move(options), make_device));
   session->engine = engine;
   return session;
+}
+
+Result<std::string> JoinSession(JaxXhost_Join_Args& args) {
+  if (!args.session->engine->options().guests || args.session->joined) {
+    return Invalid("only a session that was created as open can be joined");
+  }
+  const int64_t end = int64_t{args.first_guest} + args.num_guests;
+  bool own_is_guest = args.process_index >= args.first_guest && args.process_index < end;
+  if (args.first_guest < 0 || args.num_guests < 1 || end > args.process_count || own_is_guest ||
+      args.process_index < 0 || args.process_index >= args.process_count || !args.peer_names) {
+    return Invalid(
+        "the guests and process_index must be different processes below process_count, and each "
+        "process needs a name");
+  }
+  auto name = [&](int i) { return Printable(args.peer_names[i] ? args.peer_names[i] : ""); };
+  Guests::Group group{.own_rank = args.process_index,
+                      .first_rank = args.first_guest,
+                      .own_name = name(args.process_index)};
+  for (int i = args.first_guest; i < end; ++i) group.names.push_back(name(i));
+  auto session = std::make_unique<JaxXhost_Session>(*args.session);
+  XHOST_ASSIGN(joined, session->engine->Join(std::move(group)));
+  session->joined = {args.process_index, args.first_guest, args.num_guests, joined.first};
+  args.joined = session.release();
+  args.first_peer = joined.first;
+  return joined.card;
 }
 
 Result<std::string> Probe(const JaxXhost_Session_Create_Args& args) {

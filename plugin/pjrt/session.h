@@ -15,7 +15,20 @@ struct JaxXhost_Session {
   bool uses_client_ids = false;
   int generation = xhost::ForkGeneration();
 
-  // Splits a spec's device id into a process and an index, and checks both.
+  // How a session from Session_Join numbers its processes.
+  struct Joined {
+    int process_index;
+    int first_guest;
+    int num_guests;
+    int first_peer;  // The engine's number for the first guest.
+  };
+  std::optional<Joined> joined;
+
+  // The engine's number for one of this session's processes, or -1 if it has none.
+  int ToEngine(int64_t process) const;
+  // The reverse, for a peer.
+  int FromEngine(int peer) const;
+  // Splits a spec's device id into the engine's number for its process and an index.
   xhost::Result<std::pair<int, int>> Locate(int64_t device) const;
 };
 
@@ -35,6 +48,9 @@ namespace xhost {
 inline constexpr size_t kLeastSessionArgs = offsetof(JaxXhost_Session_Create_Args, ports);
 
 Result<std::unique_ptr<JaxXhost_Session>> CreateSession(const JaxXhost_Session_Create_Args& args);
+
+// Sets the outputs of `args`, and returns this process's card.
+Result<std::string> JoinSession(JaxXhost_Join_Args& args);
 
 // What such a session would choose, as JSON.
 Result<std::string> Probe(const JaxXhost_Session_Create_Args& args);

@@ -68,7 +68,7 @@ TEST(Handshake, AWrongCardFailsTheCallAndSaysWhy) {
   const std::pair<std::string, const char*> cases[] = {
       {"garbage", "malformed"},
       {"jax_xhost 999 anything", "protocol version 999"},
-      {"jax_xhost 1 host 127.0.0.1 1 - " + token + " tcp 0", "version 1 and this process 2"},
+      {"jax_xhost 1 host 127.0.0.1 1 - " + token + " tcp 0", "version 1 and this process 3"},
       {start + " host 127.0.0.1 0 - " + token + " tcp 0 " + token + " 0", "malformed"},
       {start + " host 127.0.0.1 1 - short tcp 0 " + token + " 0", "malformed"},
       {start + " host 127.0.0.1 1 - " + token + " tcp 17 " + token + " 0", "malformed"},

@@ -20,7 +20,7 @@ extern "C" {
 #endif
 
 #define JAX_XHOST_EXTENSION_TYPE 0x58484f53 /* "XHOS" */
-#define JAX_XHOST_ABI_VERSION 2
+#define JAX_XHOST_ABI_VERSION 3
 
 /* The id of a process's index-th device, in a session that is given a process_count. */
 #define JAX_XHOST_DEVICE(process, index) (((int64_t)(process) << 32) | (int64_t)(index))
@@ -98,7 +98,31 @@ typedef struct JaxXhost_Session_Create_Args {
   /* TLS 1.3 on every TCP connection, with keys from the store. It needs libssl.so.3 on both ends.
    * NCCL's own connections are not covered. */
   bool encrypt;
+
+  /* Since version 3. */
+  /* If 1, other jobs join and leave while it runs, by Session_Join. It takes no client and no
+   * store, and makes no transfers itself. Its process_index only chooses among network cards. */
+  uint64_t open;
 } JaxXhost_Session_Create_Args;
+
+/* Lets the processes of another job into an open session, on its port and its threads. */
+typedef struct JaxXhost_Join_Args {
+  size_t struct_size;
+  JaxXhost_Session* session;
+  /* The two jobs number their processes together, as if they formed one session. */
+  int32_t process_index;
+  int32_t process_count;
+  int32_t first_guest; /* The other job's processes are this one and those that follow it. */
+  int32_t num_guests;
+  const char* const* peer_names; /* process_count names for messages. */
+
+  /* out: a session for transfers with these guests, whose arguments use those numbers. Closing it
+   * fails its calls, and leaves the other guests alone. Its notices, reports and statistics are the
+   * open session's. Always destroy it. */
+  JaxXhost_Session* joined;
+  /* out: errors, notices and statistics call the guests by this number and those that follow. */
+  int32_t first_peer;
+} JaxXhost_Join_Args;
 
 /* ---- Transfers ---- */
 
@@ -371,6 +395,14 @@ typedef struct JaxXhost_Extension {
   /* Lends memory to a bound call's JaxXhost_Staged ends, in order, until it is `through` or the
    * call is released. A sender sends no more than its receiver has been lent memory for. */
   JaxXhost_Error* (*Event_Lend)(JaxXhost_Event* event, JaxXhost_Staging* staging);
+
+  /* Since version 3. */
+  /* Gives `card`, which tells the guests how to reach this process. It holds keys. */
+  JaxXhost_Error* (*Session_Join)(JaxXhost_Join_Args* args, JaxXhost_TextCallback card,
+                                  void* context);
+  /* Gives a joined session the card of each guest, and dials them. Calls may start earlier. */
+  JaxXhost_Error* (*Session_Introduce)(JaxXhost_Session* joined, const JaxXhost_Bytes* cards,
+                                       size_t num_cards);
 } JaxXhost_Extension;
 
 /* The table alone, without a PJRT plugin behind it. */
