@@ -11,7 +11,17 @@ ROOT = Path(__file__).parents[1]
 PACKAGE, PLUGIN = ROOT / "python/jax_xhost", ROOT / "plugin"
 
 # Lowest first.
-PYTHON_LAYERS = ["_base", "_tree", "_plan", "_memory", "_runtime", "_link", ".", "cli"]
+PYTHON_LAYERS = [
+    "_base",
+    "_tree",
+    "_plan",
+    "_memory",
+    "_runtime",
+    "_link",
+    "_publishing",
+    ".",
+    "cli",
+]
 CPP_LAYERS = ["base", "net", "memory", "transport", "connect", "engine", "pjrt", "bindings"]
 
 

@@ -4,8 +4,9 @@ from jax_xhost import pjrt
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._link._link import Link
 from jax_xhost._link._listener import Listener, connect, listen
-from jax_xhost._link._publisher import Publisher
-from jax_xhost._link._subscriber import Fetch, Subscriber
+from jax_xhost._publishing._fetch import Fetch
+from jax_xhost._publishing._publisher import Publisher
+from jax_xhost._publishing._subscriber import Subscriber
 from jax_xhost._runtime._job import start_transfer, transfer, warm_up
 from jax_xhost._runtime._lifecycle import configure, shutdown, stats, synchronize
 from jax_xhost._runtime._recycle import recycle, reserve

@@ -1,56 +1,88 @@
 """The rules by which a publisher shares out its snapshots, without any process."""
 
-import math
+import itertools
 
-from jax_xhost._link._grants import FAN_OUT, Grants, Request
-from jax_xhost._link._line import STALL_SECONDS
+from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._grants import FAN_OUT, STALL_SECONDS, Attempt, Grants
 
-
-def ask(grants, who, now=1.0, relay=None, paths="ab"):
-    grants.ask(Request(who, 0, 1, -math.inf, frozenset(paths), relay, 60, now))
-    (request,) = grants.grant(now)
-    return request
+EVERYONE = set(range(1000))
+FIRST, SECOND, THIRD = range(3)
+tickets = itertools.count(1)
 
 
-def depth(request):
-    return 1 + depth(request.source) if request.source else 0
+def ask(grants, who, now=1.0, lends=False, paths="ab"):
+    wish = m.Wish(m.Selection((m.Part(tuple(paths)),), (), 1.0), None, 60.0, lends, False)
+    grants.ask(attempt := Attempt(who, 0, 1, wish, now))
+    assert grants.next_to_grant(newcomers=True) is attempt
+    grants.grant(attempt, next(tickets), EVERYONE, now)
+    return attempt
+
+
+def publish(grants, serial, now):
+    """The snapshots that stay beside the new one."""
+    grants.begin_publish(serial, now)
+    grants.commit_publish(serial, (), now)
+    return grants.snapshots.kept[:-1]
+
+
+def depth(attempt):
+    return 1 + depth(attempt.relay) if attempt.relay else 0
 
 
 def test_the_oldest_fetch_that_moves_keeps_its_snapshot_even_after_a_restart():
     grants = Grants()
-    assert grants.publish(1, 1) == []
-    ask(grants, "first", 1)
-    assert grants.publish(2, 1) == [1]
-    ask(grants, "second", 2)
-    assert grants.publish(3, 2) == [1]
-    ask(grants, "third", 3)
-    grants.end("first", 0, True)
-    assert grants.publish(4, 3) == [3]
-    ask(grants, "second", 3.5)
-    assert grants.publish(5, 3.5) == [4]
+    assert publish(grants, 1, 1) == ()
+    first = ask(grants, FIRST, 1)
+    assert publish(grants, 2, 1) == (1,)
+    ask(grants, SECOND, 2)
+    assert publish(grants, 3, 2) == (1,)
+    ask(grants, THIRD, 3)
+    grants.end(first, whole=True)
+    assert publish(grants, 4, 3) == (3,)
+    ask(grants, SECOND, 3.5)
+    assert publish(grants, 5, 3.5) == (4,)
 
-    ask(grants, "third", 3.6)
-    grants.moving("third", 0, 3 + STALL_SECONDS)
-    assert grants.publish(6, 4 + STALL_SECONDS) == [5]
-    assert not grants.spent()
-    grants.leave("third")
-    assert (grants.spent(), grants.spent()) == (5, 0)
+    ask(grants, THIRD, 3.6).heard = 3 + STALL_SECONDS
+    assert publish(grants, 6, 4 + STALL_SECONDS) == (5,)
+    grants.free_spare(60)
+    assert grants.snapshots.kept == (5, 6)
+    grants.leave(THIRD)
+    grants.free_spare(60)
+    assert grants.snapshots.kept == (6,)
+
+
+def test_the_snapshot_that_a_publish_is_to_reuse_is_neither_freed_nor_granted_meanwhile():
+    grants = Grants()
+    publish(grants, 1, 1)
+    reader = ask(grants, FIRST)
+    publish(grants, 2, 1)
+    grants.end(reader, whole=True)
+    assert grants.begin_publish(3, 50) == 1
+    grants.free_spare(60)
+    assert grants.snapshots.kept == (1, 2)
+    grants.commit_publish(3, (), 60)
+
+    assert grants.begin_publish(4, 61) == 3
+    grants.ask(waiting := Attempt(SECOND, 0, 1, reader.wish, 61))
+    assert grants.next_to_grant(newcomers=True) is None
+    grants.abort_publish(overwritten=False, why="")
+    assert grants.next_to_grant(newcomers=True) is waiting
 
 
 def test_a_thousand_relays_form_a_tree_nine_deep_below_one_reader():
     grants = Grants()
-    grants.publish(1, 1)
-    requests = [ask(grants, object(), relay="here") for _ in range(1000)]
-    assert sum(not r.source for r in requests) == 1
-    assert max(map(depth, requests)) == 9 and max(len(r.readers) for r in requests) == FAN_OUT
+    publish(grants, 1, 1)
+    attempts = [ask(grants, who, lends=True) for who in EVERYONE]
+    assert sum(not attempt.relay for attempt in attempts) == 1
+    assert max(map(depth, attempts)) == 9 and max(len(a.readers) for a in attempts) == FAN_OUT
 
 
 def test_no_fetch_reads_from_a_relay_that_lacks_its_paths_or_depends_on_a_failed_one():
     grants = Grants()
-    grants.publish(1, 1)
-    root, child = ask(grants, "root", relay="r"), ask(grants, "child", relay="c")
-    assert child.source is root and ask(grants, "wider", paths="abc").source is None
-    again = ask(grants, "root", relay="r")
-    assert again.source is None
-    assert ask(grants, "child", relay="c").source is again
-    assert ask(grants, "child", relay="c").source is None
+    publish(grants, 1, 1)
+    root, child = ask(grants, FIRST, lends=True), ask(grants, SECOND, lends=True)
+    assert child.relay is root and ask(grants, THIRD, paths="abc").relay is None
+    again = ask(grants, FIRST, lends=True)
+    assert again.relay is None
+    assert ask(grants, SECOND, lends=True).relay is again
+    assert ask(grants, SECOND, lends=True).relay is None

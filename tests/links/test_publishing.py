@@ -27,15 +27,16 @@ from harness import (
 from harness.group import free_address
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, spread, version_of, whole
-from jax_xhost._link import _server, _wanted
+from jax_xhost._publishing import _fetch_request
+from jax_xhost._publishing._protocol import _coordinator
 
 BACKENDS = ("link", "link-nccl", "link-staged", "nccl-cpu")
 pytestmark = over("link")
 
 
 def snapshots(publisher):
-    shelf = publisher._server.shelf
-    return [shelf._held[key].leaves for key in shelf.held()]
+    store = publisher._loop.member.store
+    return publisher._loop.between_steps(lambda: [store.leaves(key) for key in store.held()])
 
 
 @over(*BACKENDS)
@@ -139,7 +140,7 @@ def test_only_the_paths_and_rows_that_are_asked_for_move(trio):
             if me.job == 0:
                 publish(me, end, 1)
                 return me.hear("fetched")
-            patch.setattr(_wanted, "MIN_PART_BYTES", 1)
+            patch.setattr(_fetch_request, "MIN_PART_BYTES", 1)
             values = version_of(1)
             rows = {"a": values["a"][[7, 2, 2]], "b": values["b"][:, 4:]}
             index, axis = {"a": [7, 2, 2], "b": slice(4, None)}, {"a": 0, "b": 1}
@@ -244,7 +245,7 @@ def test_a_wrong_secret_a_link_and_one_subscriber_too_many_are_refused(pair):
     @pair.run
     def _(me):
         with pytest.MonkeyPatch.context() as patch, meet(me) as end, captured_logs():
-            patch.setattr(_server, "MAX_SUBSCRIBERS", 1)
+            patch.setattr(_coordinator, "MAX_SUBSCRIBERS", 1)
             address = me.gather(getattr(end, "address", None))[0]
             if me.job == 0:
                 publish(me, end, 1)
@@ -316,3 +317,20 @@ def test_subscribers_that_come_and_go_leave_nothing_behind(pair):
             return last.memory - first.memory
 
     print("growth in bytes:", pair.run(body, deadline=120 + count))
+
+
+@pytest.mark.parametrize("memory", ["device", "host"])
+def test_uncommitted_arrays_travel_between_jobs_of_two_processes(shared_group, route, memory):
+    @shared_group(route, 4, 1, jobs=[2, 2]).run
+    def _(me):
+        with meet(me) as end:
+            for number in 1, 2, 3:
+                if me.job == 0:
+                    tree = {"step": jnp.asarray(number), "key": jax.random.key(number)}
+                    end.publish(tree, version=number, memory=memory)
+                else:
+                    dsts = {"step": jnp.asarray(0), "key": jax.random.key(0)}
+                    got = end.fetch(dsts, at_least=number).result()
+                    assert got["step"] == number and got["key"] == jax.random.key(number)
+                    assert not got["step"].committed
+                me.barrier()

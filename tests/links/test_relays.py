@@ -6,7 +6,8 @@ import jax_xhost
 from harness import MIB, eventually, over
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, whole
-from jax_xhost._link import _attempts, _wanted
+from jax_xhost._publishing import _fetch_request
+from jax_xhost._publishing._protocol import _grants
 
 SHAPES = {f"layer{n}": (8, MIB // 4) for n in range(8)}
 BYTES = 64 * MIB
@@ -16,7 +17,7 @@ pytestmark = over("link-tcp")
 def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(trio):
     def body(me):
         with pytest.MonkeyPatch.context() as patch, meet(me, relay=True) as end:
-            patch.setattr(_wanted, "MIN_PART_BYTES", MIB)
+            patch.setattr(_fetch_request, "MIN_PART_BYTES", MIB)
             address = me.gather(getattr(end, "address", None))[0]
             if me.job == 0:
                 me.hear("asked")
@@ -40,23 +41,24 @@ def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(t
     assert BYTES <= sum(trio.run(body)) <= 2 * BYTES
 
 
-@pytest.mark.parametrize("fate", ["killed", "stopped", "moves on"])
+@pytest.mark.parametrize("fate", ["killed", "stopped", "closes"])
 def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route, spawn, fate):
     def body(me):
         jax_xhost.configure(transport="tcp", timeout=60)
-        _wanted.MIN_PART_BYTES, _attempts.STALL_SECONDS = MIB, 2 if fate == "stopped" else 30
+        _fetch_request.MIN_PART_BYTES = MIB
+        _grants.STALL_SECONDS = 2 if fate == "stopped" else 30
         with meet(me, relay=True) as end:
             if me.job == 0:
                 # The last leaf comes late, so that the relay stays midway.
-                shelf, last = end._server.shelf, {}
-                put = shelf.put
-                shelf.put = lambda key, leaves, whole: (
-                    last.update(key=key, leaves={"layer7": leaves.pop("layer7")}),
+                store, last = end._loop.member.store, {}
+                put = store.put
+                store.put = lambda key, leaves, whole: (
+                    last.update(layer7=leaves.pop("layer7")),
                     put(key, leaves, False),
                 )
                 publish(me, end, 1, SHAPES)
                 me.hear("lost")
-                put(last["key"], last["leaves"], True)
+                end._loop.between_steps(lambda: put(1, last, True))
                 me.hear("fetched")
                 return end._release()
             if me.job == 2:
@@ -64,19 +66,19 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
                 eventually(lambda: fetch.progress()[0])
                 me.tell("lends")
                 me.hear("midway")
-                if fate == "moves on":
-                    end.fetch(blank(me, SHAPES), at_least=2)
-                    me.tell("moved on")
+                if fate == "closes":
+                    end.close()
+                    me.tell("closed")
                 return me.hear("fetched")
             me.hear("lends")
             fetch = end.fetch(blank(me, SHAPES))
             eventually(lambda: fetch.progress()[0] == BYTES * 7 // 8)
-            assert fetch._attempts.transfers[0]._turn.session is not end._home.line.link._session
+            assert fetch._local.grant.relayed
             me.tell("midway")
-            {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("moved on"))(2)
+            {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("closed"))(2)
             me.tell("lost")
             whole(fetch, SHAPES)
-            assert fetch._attempts._count == 2
+            assert fetch._local.grant.attempt == 2
             if fate == "stopped":
                 me.resume(2)
             me.tell("fetched")

@@ -24,6 +24,10 @@ def peer_of(connection: socket.socket) -> tuple[str, int]:
     return str(getattr(ipaddress.ip_address(host), "ipv4_mapped", None) or host), port
 
 
+def own_host(connection: socket.socket) -> str:
+    return str(connection.getsockname()[0])
+
+
 def open_server(host: str, port: int) -> socket.socket:
     """No host, like "::", means every address of both families."""
     both = socket.has_dualstack_ipv6()

@@ -19,11 +19,9 @@ class Interrupted(Exception):
     """The other job went away halfway; another attempt may succeed."""
 
 
-class Cancelled(Exception):
-    """One of the job's processes has cancelled."""
-
-
 class Store(Protocol):
+    """Carries values between process 0 and the others."""
+
     def put(self, key: str, value: str) -> None: ...
     def get(self, key: str, deadline: float) -> str | None: ...
     def delete(self, key: str) -> None: ...
@@ -37,7 +35,6 @@ _ERRORS = {
         MismatchError,
         TransferError,
         Interrupted,
-        Cancelled,
         OSError,
         ValueError,
     )
@@ -72,6 +69,19 @@ class Consensus:
         if kind:
             raise _ERRORS[kind](value)
         return value
+
+    def abandon(self, steps: int, own: Any) -> None:
+        """Takes the first `steps` steps without waiting, so that no other process waits for this.
+
+        It is for a process that has failed or was interrupted. Another process passes `own` in
+        each step, and process 0 fails each. A step that it has taken already keeps its outcome.
+        """
+        for number in range(steps if self.size > 1 else 0):
+            step = f"{self._prefix}/{number}"
+            if self.rank:
+                self._store.put(f"{step}/{self.rank}", json.dumps(own))
+            else:
+                self._store.put(f"{step}/verdict", json.dumps(["TransferError", str(own)]))
 
     def _lead(self, step: str, own: Any, act: Callable[[list[Any]], Any], deadline: float) -> Any:
         try:

@@ -41,6 +41,11 @@ class Link:
         return str(self._session.labels[self._peers[0]])
 
     @property
+    def peer_name(self) -> str:
+        """The `name` that the other job gave to `listen` or `connect`."""
+        return str(self._session.peer_name)
+
+    @property
     def closed(self) -> bool:
         """Whether this process has closed it, or has called `shutdown()`."""
         return self._session.closed

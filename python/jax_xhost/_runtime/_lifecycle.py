@@ -34,6 +34,11 @@ closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to rele
 waits: list[Callable[[], None]] = []  # Of whatever else synchronize() is to wait for.
 
 
+def is_forked() -> bool:
+    """Whether this is a forked child, which lacks the threads and sockets that its objects had."""
+    return _forked
+
+
 def refuse_if_forked() -> None:
     if _forked:
         raise RuntimeError(
@@ -160,10 +165,14 @@ def stats() -> dict[str, Any]:
         total["communicators"] += own["communicators"]
         for name in COUNTERS:
             total[name] += own[name]
-        for peer, transport in own["transports"].items():
-            total["transports"][session.labels[int(peer)]] = transport
+        for number, transport in own["transports"].items():
+            if peer := session.describe_peer(int(number)):
+                total["transports"][peer.label] = transport
         for name in ("pending", "recent"):
-            total[name] += [entry | {"peer": session.labels[entry["peer"]]} for entry in own[name]]
+            for entry in own[name]:
+                if peer := session.describe_peer(entry["peer"]):
+                    named = {"peer_name": peer.job_name} if peer.job_name else {}
+                    total[name].append(entry | {"peer": peer.label} | named)
         if _job and session is _job.session:
             total["listen_address"] = own["listen_address"]
     return total
@@ -191,8 +200,8 @@ def _in_forked_child() -> None:
     # Freeing their arrays here could wait for threads that are gone.
     _inherited = [*sessions, *background]
     _job, _lock = None, threading.RLock()
-    for session in sessions:
-        session.ending = threading.RLock()
+    for session in _inherited:
+        session.ending, session.closed = threading.RLock(), True
     sessions.clear()
     background.clear()
     closers.clear()

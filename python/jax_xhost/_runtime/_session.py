@@ -9,7 +9,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _settings, _workers
@@ -34,8 +34,14 @@ numbers = itertools.count(1)  # Of the calls of all sessions.
 Listener: TypeAlias = Callable[[int, bytes | None], None]
 
 
-def _prepare(signature: Any) -> Any:
-    return signature.scope.prepare(signature)
+class PeerInfo(NamedTuple):
+    label: int | str  # Its process index or, if it belongs to another job, its address.
+    job_name: str | None  # None inside this job.
+
+
+def preparer() -> "functools._lru_cache_wrapper[Any]":
+    """A function that gives the `PreparedCall` for a `Signature`, with a cache of its own."""
+    return functools.lru_cache(maxsize=_MAX_PREPARED)(lambda each: each.scope.prepare(each))
 
 
 class Session:
@@ -62,10 +68,10 @@ class Session:
         self.here, self.listener = Place(rank, ()), listener
         self._list = background if listener else sessions
         self.labels: Sequence[int | str] = range(len(peer_names))  # Of the peers, for users.
+        self.peer_name: str | None = None  # On a link, what the other job is called.
         self.identity = name  # The same in all of this job's processes, and in no other session.
         self.pending: dict[int, Any] = {}  # By number, the `Turn`s whose memory the core may use.
-        # Gives the `PreparedCall` for a `Signature`.
-        self.prepare = functools.lru_cache(maxsize=_MAX_PREPARED)(_prepare)
+        self.prepare = preparer()
         self.failures = Failures(wanted=listener is None)
         self.closed = False
         self.ending = threading.RLock()  # Held to end a transfer's loans, or to record its error.
@@ -97,6 +103,10 @@ class Session:
     def stats(self) -> dict[str, Any]:
         return dict(json.loads(self.native.stats()))
 
+    def describe_peer(self, peer: int) -> PeerInfo | None:
+        """Of a peer as the core numbers them. None if it has left."""
+        return PeerInfo(self.labels[peer], self.peer_name)
+
     def reap(self) -> None:
         """Advances the calls that the core has reported.
 
@@ -121,8 +131,8 @@ class Session:
         self.reap()
         with self.ending:
             self.failures.mark_reported(failure.cause, next(numbers))
-        peer = self.labels[failure.peer] if failure.peer >= 0 else None
-        return make_error(failure, peer, dsts, advice)
+        peer = self.describe_peer(failure.peer) if failure.peer >= 0 else None
+        return make_error(failure, peer.label if peer else None, dsts, advice)
 
     def wait_for_all(self) -> None:
         for turn in list(self.pending.values()):

@@ -1,0 +1,1 @@
+"""Publishing versions of a tree to subscribers that come and go."""

@@ -1,0 +1,404 @@
+"""Every message of publishing. `_codec` checks those from other processes against these types.
+
+A subscriber's process 0 has one connection, to the publisher's process 0, and each of the two talks
+to the processes of its own job. Arrays travel on links between two jobs, which the publisher has
+both ends open and close. A link carries one attempt of a fetch at a time, and is closed if that
+attempt fails.
+
+Links and tickets are numbered by the publisher. A ticket stands for one attempt, and for the copy
+that a relay gets from it.
+"""
+
+import dataclasses
+import typing
+from typing import Literal, TypeAlias, TypeVar
+
+MAX_FETCHES = 64  # Of one subscriber at once.
+MAX_PARTS = 64  # Of one fetch.
+MAX_PROCESSES = 1 << 16  # Of one job.
+_MAX_NAME, _MAX_CARD = 128, 1024  # Characters.
+
+_Class = TypeVar("_Class")
+
+
+class ProtocolError(Exception):
+    """A peer has sent what no correct peer would."""
+
+
+@typing.dataclass_transform(frozen_default=True)
+def _record(cls: type[_Class]) -> type[_Class]:
+    return dataclasses.dataclass(frozen=True, slots=True)(cls)
+
+
+def _require(condition: object, what: str) -> None:
+    if not condition:
+        raise ProtocolError(what)
+
+
+# What messages are made of.
+
+
+@_record
+class Job:
+    name: str
+    hosts: tuple[str, ...]  # By process. Equal texts mean the same host.
+
+    def __post_init__(self) -> None:
+        _require(0 < len(self.hosts) <= MAX_PROCESSES, "a job of no or of too many processes")
+        _require(max(map(len, (self.name, *self.hosts))) <= _MAX_NAME, "a name that is too long")
+
+
+@_record
+class Route:
+    """How a job reaches another. Links with equal `interface` and `encrypt` share a session."""
+
+    interface: str  # Process 0's own address on its connection to the other job.
+    towards: str  # The other job's address on that connection.
+    encrypt: bool
+
+
+@_record
+class ArraySpec:
+    path: str
+    shape: tuple[int, ...]
+    dtype: str  # For PRNG keys, the name of their implementation.
+    is_key: bool
+
+
+@_record
+class Index:
+    """One entry of a fetch's `index`. With neither `rows` nor `span`, it asks for everything."""
+
+    prefix: str
+    rows: tuple[int, ...] | None
+    span: tuple[int | None, ...] | None  # The start, stop and step of a slice.
+
+    def __post_init__(self) -> None:
+        _require(self.span is None or len(self.span) == 3, "a malformed slice")
+
+
+@_record
+class Axis:
+    prefix: str
+    axis: int
+
+
+@_record
+class Part:
+    """Leaves that travel in one transfer. A relay passes a part on as soon as it has it."""
+
+    paths: tuple[str, ...]
+    indices: tuple[int, ...] = ()  # Positions in `Selection.indices`.
+    axes: tuple[Axis, ...] = ()
+
+
+@_record
+class Selection:
+    """What a fetch takes of a version."""
+
+    parts: tuple[Part, ...]
+    indices: tuple[Index, ...]
+    budget: float  # For staging, for each part.
+
+    def __post_init__(self) -> None:
+        _require(0 < len(self.parts) <= MAX_PARTS, "a request for no or for too many parts")
+        used = (number for part in self.parts for number in part.indices)
+        _require(all(0 <= number < len(self.indices) for number in used), "an unknown index")
+        _require(self.budget > 0, "a budget that is not positive")
+
+    def as_one_part(self) -> "Selection":
+        paths = tuple(path for part in self.parts for path in part.paths)
+        indices = dict.fromkeys(number for part in self.parts for number in part.indices)
+        axes = dict.fromkeys(axis for part in self.parts for axis in part.axes)
+        whole = Part(paths, tuple(indices), tuple(axes))
+        return Selection((whole,), self.indices, self.budget * len(self.parts))
+
+
+@_record
+class Wish:
+    """The arguments of a fetch."""
+
+    selection: Selection
+    at_least: int | None
+    timeout: float
+    lends: bool  # Whether others may read what it gets.
+    on_gpu: bool  # If so its link is costly to make again, because of NCCL's communicators.
+
+    def __post_init__(self) -> None:
+        _require(self.timeout > 0, "a timeout that is not positive")
+
+    def as_it_travels(self, relayed: bool) -> Selection:
+        """Parts serve only to pass a version on early. Without a relay, one transfer is faster."""
+        return self.selection if relayed or self.lends else self.selection.as_one_part()
+
+
+@_record
+class Failure:
+    """Only after "broken" does a fetch start again. "refused" is a `PeerError`."""
+
+    kind: Literal["broken", "cancelled", "failed", "mismatch", "refused", "timeout"]
+    text: str
+
+
+@_record
+class Card:
+    """How to reach one process for one link."""
+
+    address: str
+    text: str  # For the core.
+
+    def __post_init__(self) -> None:
+        _require(len(self.address) + len(self.text) <= _MAX_CARD, "a card that is too long")
+
+
+# From a subscriber's process 0 to the publisher.
+
+
+@_record
+class Hello:
+    job: Job
+
+
+@_record
+class Watch:
+    """Asks for one `Announce`, so that none pile up for a subscriber that is stopped."""
+
+
+@_record
+class Ask:
+    """Asks for a version. It also ends the fetch's earlier attempt, if there was one."""
+
+    fetch: int
+    attempt: int
+    wish: Wish
+
+
+@_record
+class Moving:
+    """The fetch's bytes are arriving, so it still has a claim on its snapshot."""
+
+    fetch: int
+
+
+@_record
+class Ended:
+    fetch: int
+    version: int | None  # None if it failed.
+
+
+# From any process to the publisher's process 0, by way of its own.
+
+
+@_record
+class LinkOpened:
+    link: int
+    rank: int
+    card: Card
+
+
+@_record
+class LinkLost:
+    """This process has closed the link, or could not open it."""
+
+    link: int
+    why: str
+
+
+@_record
+class ServeFailed:
+    link: int
+    failure: Failure
+
+
+@_record
+class Withdrawn:
+    """A relay no longer lends the copy with this ticket."""
+
+    ticket: int
+
+
+# From the publisher's process 0 to every process of a job, by way of that job's process 0.
+
+
+@_record
+class OpenLink:
+    link: int
+    source: Job
+    reader: Job
+    serves: bool  # Whether this job is the source.
+    route: Route | None  # A subscriber's process 0 fills this in.
+
+
+@_record
+class Introduce:
+    link: int
+    cards: tuple[Card, ...]  # Of the other job's processes.
+
+
+@_record
+class CloseLink:
+    link: int
+    why: str
+
+
+@_record
+class Serve:
+    link: int
+    snapshot: int  # Its serial number, or at a relay its ticket.
+    selection: Selection
+
+
+@_record
+class Grant:
+    """Tells a fetch to receive a version on a link."""
+
+    fetch: int
+    attempt: int
+    ticket: int
+    version: int
+    link: int
+    relayed: bool
+
+
+# From the publisher to a subscriber's process 0.
+
+
+@_record
+class Welcome:
+    name: str
+
+
+@_record
+class Refused:
+    why: str
+
+
+@_record
+class Announce:
+    version: int | None
+    specs: tuple[ArraySpec, ...] | None  # None if they have not changed.
+    problem: str  # Why there is no version any more, if so.
+
+
+@_record
+class Rejected:
+    """The publisher cannot send what this fetch asks for."""
+
+    fetch: int
+    failure: Failure
+
+
+# Within the publisher's job, from process 0.
+
+
+@_record
+class Admitted:
+    subscriber: int
+    name: str
+    address: str
+    route: Route
+
+
+@_record
+class Fetched:
+    subscriber: int
+    version: int
+
+
+@_record
+class Left:
+    subscriber: int
+
+
+@_record
+class Keep:
+    """Of the snapshots up to `latest`, all but these are to be freed."""
+
+    serials: tuple[int, ...]
+    latest: int
+
+
+# Within a subscriber's job, to process 0.
+
+
+@_record
+class Profile:
+    """A process has made its `Subscriber`, with these settings."""
+
+    rank: int
+    host: str
+    encrypt: bool
+    rdma: bool
+
+
+@_record
+class Started:
+    """A process has called `fetch`, and its destinations may be written unless it has `failure`."""
+
+    fetch: int
+    rank: int
+    timeout: float
+    wish: Wish | None  # From process 0 alone.
+    failure: Failure | None
+
+
+@_record
+class Progress:
+    fetch: int
+    ticket: int
+    rank: int
+    moved: int
+
+
+@_record
+class Outcome:
+    """How an attempt has ended in one process. With the ticket 0, how the whole fetch has."""
+
+    fetch: int
+    ticket: int
+    rank: int
+    moved: int
+    relayed: bool
+    failure: Failure | None
+
+
+# Within a subscriber's job, from process 0.
+
+
+@_record
+class Connected:
+    route: Route
+
+
+@_record
+class Disconnected:
+    """Every link is to be closed, and nothing is lent any more."""
+
+
+@_record
+class Finish:
+    fetch: int
+    version: int | None
+    failure: Failure | None
+
+
+@_record
+class Alive:
+    """Process 0 still keeps the deadlines."""
+
+
+LinkReport: TypeAlias = LinkOpened | LinkLost | ServeFailed | Withdrawn
+LinkOrder: TypeAlias = OpenLink | Introduce | CloseLink | Serve
+
+FromSubscriber: TypeAlias = Hello | Watch | Ask | Moving | Ended | LinkReport
+FromPublisher: TypeAlias = Welcome | Refused | Announce | Rejected | Grant | LinkOrder
+# What a member tells its process 0, and what it is told.
+Report: TypeAlias = Profile | Started | Progress | Outcome | LinkReport
+_PublisherOrder: TypeAlias = Admitted | Fetched | Left | Keep
+_SubscriberOrder: TypeAlias = Connected | Disconnected | Grant | Finish | Alive
+Order: TypeAlias = _PublisherOrder | _SubscriberOrder | LinkOrder
+
+Message: TypeAlias = FromSubscriber | FromPublisher | Report | Order
+
+# Addresses in an outbox. Subscribers have the numbers from 1 up.
+OWN_JOB, PUBLISHER = 0, -1

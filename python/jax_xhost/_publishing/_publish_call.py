@@ -1,0 +1,125 @@
+"""One call of `publish`, in which all of the job's processes agree twice.
+
+First they agree on the version and on whose memory to reuse, so that all launch the same programs.
+Then each copies, and they agree on whether all have succeeded. Only then is anything announced.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from jax_xhost._base import _settings
+from jax_xhost._base._errors import PeerError, TransferError, reason_of
+from jax_xhost._link._consensus import Consensus, deadline_after
+from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._publisher_loop import PublisherLoop
+from jax_xhost._publishing._snapshot import Snapshot
+
+_STEPS = 2
+
+
+class PublishCall:
+    def __init__(self, loop: PublisherLoop, serial: int) -> None:
+        """`serial` counts the calls, and so is the same in all processes."""
+        self._loop, self._serial = loop, serial
+        self._consensus = Consensus(loop.channel, f"publish {serial}")
+        self._overwritten = False  # Whether this process has begun to reuse a snapshot's memory.
+
+    def run(self, check: Callable[[], tuple[int, Snapshot]]) -> int:
+        """`check` gives the version and the snapshot to take. Returns the version."""
+        loop = self._loop
+        if loop.ended:
+            raise PeerError(f"this publisher can publish no more: {loop.ended}")
+        try:
+            return self._run(check)
+        except BaseException as error:
+            # Whatever step it was in, nobody may be left waiting for this process.
+            self._consensus.abandon(_STEPS, self._report(error))
+            # Unless process 0 has heard from the others, they may have overwritten their share.
+            self._abort(self._overwritten or loop.channel.size > 1, reason_of(error))
+            raise
+
+    def _run(self, check: Callable[[], tuple[int, Snapshot]]) -> int:
+        try:
+            version, snapshot = check()
+        except Exception:
+            with contextlib.suppress(ValueError, TransferError):
+                self._decide(None, self._begin)
+            raise
+        reused, kept = self._decide(version, self._begin)
+
+        def end(reports: list[Any]) -> None:
+            self._end(reports, version, snapshot.specs)
+
+        try:
+            self._copy(snapshot, reused, tuple(kept))
+        except BaseException as error:
+            with contextlib.suppress(TransferError):
+                self._decide(self._report(error), end)
+            raise
+        self._decide(self._report(None), end)
+        return version
+
+    def _decide(self, own: Any, act: Callable[[list[Any]], Any]) -> Any:
+        return self._consensus.decide(own, act, deadline_after(_settings.current().timeout))
+
+    def _report(self, error: BaseException | None) -> dict[str, Any]:
+        return {"failure": error and reason_of(error), "overwritten": self._overwritten}
+
+    def _copy(self, snapshot: Snapshot, reused: int, kept: tuple[int, ...]) -> None:
+        loop, store = self._loop, self._loop.member.store
+
+        def find_memory() -> dict[str, Any]:
+            # Process 0's last word may still be on its way, and the memory is needed now.
+            loop.member.keep(m.Keep(kept, self._serial - 1))
+            return dict(store.leaves(reused)) if reused in store.held() else {}
+
+        def cut_off_readers() -> None:
+            self._overwritten = True
+            store.take(reused)
+
+        def put() -> None:
+            if loop.ended:
+                raise PeerError(f"this publisher can publish no more: {loop.ended}")
+            store.put(self._serial, leaves, whole=True)
+
+        old = loop.between_steps(find_memory)
+        leaves = snapshot.take(old, lambda: loop.between_steps(cut_off_readers))
+        loop.between_steps(put)
+
+    # In process 0.
+
+    def _begin(self, versions: list[Any]) -> tuple[int, tuple[int, ...]]:
+        """Returns the snapshot to reuse, or 0, and all that the job holds."""
+        coordinator = self._loop.coordinator
+        assert coordinator
+        versions = [version if type(version) is int else None for version in versions]
+        last, lowest = coordinator.version, min(set(versions) - {None}, default=None)
+        if last is not None and lowest is not None and lowest <= last:
+            raise ValueError(
+                f"version is {lowest}, but {last} has been published; versions must rise"
+            )
+        if None in versions or len(set(versions)) > 1:
+            raise ValueError(
+                f"this job's processes passed the versions {versions[:8]} (None where the call was "
+                f"wrong), so nothing was published; pass the same one in all"
+            )
+        return self._loop.between_steps(
+            lambda: (coordinator.begin_publish(self._serial, time.monotonic()), coordinator.kept)
+        )
+
+    def _end(self, reports: list[Any], version: int, specs: tuple[m.ArraySpec, ...]) -> None:
+        coordinator = self._loop.coordinator
+        assert coordinator
+        for rank, report in enumerate(reports):
+            if why := report["failure"]:
+                self._abort(any(each["overwritten"] for each in reports), why)
+                raise PeerError(f"nothing was published, since process {rank} failed with {why}")
+        self._loop.between_steps(
+            lambda: coordinator.commit_publish(version, specs, time.monotonic())
+        )
+
+    def _abort(self, overwritten: bool, why: str) -> None:
+        if coordinator := self._loop.coordinator:
+            self._loop.between_steps(lambda: coordinator.abort_publish(overwritten, why))

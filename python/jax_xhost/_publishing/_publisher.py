@@ -1,0 +1,177 @@
+"""The trainer's end: it takes snapshots, and never waits for those who read them."""
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+from jax.profiler import TraceAnnotation
+
+from jax_xhost._base import _compat, _settings
+from jax_xhost._base._errors import TransferError
+from jax_xhost._link._consensus import Consensus, deadline_after
+from jax_xhost._link._handshake import parse_secret
+from jax_xhost._link._names import parse_name
+from jax_xhost._publishing._loop import own_profile
+from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._publish_call import PublishCall
+from jax_xhost._publishing._publisher_loop import PublisherLoop
+from jax_xhost._publishing._snapshot import Snapshot
+from jax_xhost._runtime import _lifecycle
+from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
+from jax_xhost._tree import _trees
+
+_CLOSE_POLL_SECONDS = 0.02
+
+
+class _AddressAndVersion(NamedTuple):
+    address: str
+    version: int | None
+
+
+class SubscriberInfo(_AddressAndVersion):
+    """A connected subscriber. It unpacks into its address and its version.
+
+    Attributes:
+        address: Where its process 0 has connected from.
+        version: The last that it fetched, or None.
+        name: The one that it was given.
+    """
+
+    name: str = ""
+
+    def __repr__(self) -> str:
+        return (
+            f"SubscriberInfo(name={self.name!r}, address={self.address!r}, version={self.version})"
+        )
+
+
+class Publisher:
+    """Gives the newest version of a tree to any `Subscriber`. Every process of the job makes one.
+
+    Args:
+        address: "host:port", on which process 0 listens. Port 0 picks a free one.
+        secret: At least 16 characters, known to the subscribers.
+        name: What subscribers call it. By default, process 0's "host:pid".
+
+    Attributes:
+        address: What subscribers are given, with the real port if 0 was asked for.
+    """
+
+    def __init__(self, address: str, *, secret: str | bytes, name: str | None = None) -> None:
+        _settings.split_address(address)
+        credentials, job_name = parse_secret(secret, "publisher"), parse_name(name)
+        _lifecycle.refuse_if_forked()
+        self.closed = False
+        self._version: int | None = None
+        self._serials = itertools.count(1)
+        self._publishing = threading.RLock()  # A signal handler may close in mid-publish.
+        self._loop = loop = PublisherLoop()
+
+        def listen(profiles: list[Any]) -> str:
+            return loop.listen(address, credentials, job_name, [m.Profile(*p) for p in profiles])
+
+        try:
+            _lifecycle.closers.append(self._release)
+            loop.channel.open()
+            profile = dataclasses.astuple(own_profile(loop.channel.rank))
+            self.address: str = Consensus(loop.channel, "open").decide(profile, listen, _deadline())
+            loop.start()
+        except BaseException:
+            self._release()
+            raise
+
+    def publish(
+        self,
+        params: Any,
+        *,
+        version: int,
+        convert: Callable[[Any], Any] | None = None,
+        memory: str = "device",
+        budget: float = DEFAULT_BUDGET,
+    ) -> None:
+        """Takes a snapshot of `params`, or of `convert(params)`. They may be donated at once.
+
+        It waits until this job's other processes have called it too, and for no subscriber. If it
+        fails or is interrupted, nothing is announced, and the version's number can be used again.
+
+        Args:
+            version: An integer above the last one.
+            memory: Where snapshots are kept: "device" or "host".
+            budget: The most bytes of converted data that wait on one device to be copied.
+        """
+        if not _compat.not_tracing():
+            raise _trees.refuse_tracing("Publisher.publish")
+        _lifecycle.refuse_if_forked()
+
+        def check() -> tuple[int, Snapshot]:
+            cure = "version must be an integer, such as the step"
+            number = _settings.parse_integer(version, cure)
+            return number, Snapshot(params, convert, parse_budget(budget), _on_host(memory))
+
+        with self._publishing, TraceAnnotation("jax_xhost.publish"):
+            if self.closed:
+                raise ValueError("this publisher is closed; make another")
+            self._version = PublishCall(self._loop, next(self._serials)).run(check)
+
+    def subscribers(self) -> list[SubscriberInfo]:
+        """Each connected one's `name` and `address`, and the last `version` that it fetched."""
+        found = []
+        for entry in list(self._loop.member.roster.values()):
+            found.append(info := SubscriberInfo(entry.address, entry.version))
+            info.name = entry.name
+        return found
+
+    def close(self) -> None:
+        """Lets running fetches end, for at most the configured timeout, and frees the snapshots."""
+        if _lifecycle.is_forked():
+            return
+        loop, deadline = self._loop, _deadline()
+
+        def outwait_fetches(_: list[Any]) -> None:
+            coordinator = loop.coordinator
+            assert coordinator
+            loop.between_steps(lambda: coordinator.begin_closing(time.monotonic()))
+            while not loop.ended and time.monotonic() < deadline:
+                if not loop.between_steps(lambda: coordinator.any_running(time.monotonic())):
+                    return
+                time.sleep(_CLOSE_POLL_SECONDS)
+
+        try:
+            with self._publishing:
+                was_closed, self.closed = self.closed, True
+            if not was_closed:
+                with contextlib.suppress(TransferError):
+                    Consensus(loop.channel, "close").decide(None, outwait_fetches, deadline)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self.closed = True
+        if not _lifecycle.is_forked():
+            self._loop.stop()
+            with contextlib.suppress(ValueError):
+                _lifecycle.closers.remove(self._release)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close() if error is None else self._release()
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"{len(self._loop.member.roster)} subscribed"
+        return f"<Publisher on {self.address}, version {self._version}, {state}>"
+
+
+def _deadline() -> float:
+    return deadline_after(_settings.current().timeout)
+
+
+def _on_host(memory: object) -> bool:
+    if (kind := str(memory).strip().lower()) not in ("device", "host"):
+        raise ValueError(f"memory is {memory!r}; use 'device' or 'host'")
+    return kind == "host"
