@@ -55,8 +55,22 @@ class Event {
     if (handle_) api.Event_Destroy(handle_);
   }
 
+  void Ask(double timeout, const Channels& pairs) {
+    auto channels = Convert<JaxXhost_Channel>(pairs);
+    JaxXhost_Transfer_Args args = Args(timeout, {}, channels, false);
+    args.bind_later = true;
+    args.side_later = 1;
+    Submit(args);
+    asking_ = true;
+  }
+
+  // After Ask, this gives the turn its side. Otherwise only the first call counts.
   void TakeTurn(double timeout, Marks marks, const Channels& pairs, bool cuda,
                 const nb::bytes& side, uint64_t expected_bytes) {
+    if (std::exchange(asking_, false)) {
+      JaxXhost_Bytes text{side.c_str(), side.size()};
+      Raise(WithoutGil([&] { return api.Event_Describe(handle_, text, expected_bytes); }));
+    }
     if (handle_) return;
     auto channels = Convert<JaxXhost_Channel>(pairs);
     JaxXhost_Transfer_Args args = Args(timeout, marks, channels, cuda);
@@ -187,6 +201,7 @@ class Event {
   const std::string tag_;
   const JaxXhost_Transfer_Args common_;
   JaxXhost_Event* handle_ = nullptr;
+  bool asking_ = false;
   bool bound_ = false;
   bool guessed_ = false;
   size_t supplied_ = 0;
@@ -210,6 +225,7 @@ void BindEvent(nb::module_& m) {
       .def_prop_ro("started", [](const Event& self) { return self.handle() != nullptr; })
       .def_prop_ro("bound", &Event::bound)
       .def_prop_ro("guessed", &Event::guessed)
+      .def("ask", &Event::Ask)
       .def("take_turn", &Event::TakeTurn)
       .def("bind", &Event::Bind, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg() = nb::bytes(""))

@@ -38,7 +38,7 @@ struct Message {
   State state = kPosted;
   Transport* transport = nullptr;  // Set once the parcel is submitted.
   bool admitted = true;            // False while its channel is full.
-  bool announced = false;          // A receive whose open offer has gone out.
+  bool announced = false;          // Its open offer has gone out or, of a send, its side.
   bool met = false;                // The peer has made its call.
   bool confirmed = false;          // A CUDA send has vouched for its bytes.
   bool held = false;               // Its bytes wait for kGo.
@@ -79,6 +79,7 @@ struct Call {
   bool bound = true;
   uint64_t expected_bytes = 0;
   std::shared_ptr<const std::string> side, peer_side;  // If it needs the peers' to be planned.
+  bool side_later = false;                             // Until then, `side` is empty.
   std::shared_ptr<Call> guess;  // What to bind it to, if the two have the same `peer_side`.
   bool late = false;            // Some of its memory is to be supplied or lent.
   bool staged = false;

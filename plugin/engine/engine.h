@@ -39,6 +39,8 @@ class Engine final : Connector::Events, TransportEvents {
   Failure Submit(const std::shared_ptr<Call>& call);
   // Moves the memory of `from` into the call. False if that is bound or released already.
   bool Bind(Call& call, Call& from);
+  // Gives its side to a call that took its turn with `side_later`.
+  void Describe(Call& call, std::string side, uint64_t expected_bytes);
   void BindIfGuessed(Call& call, std::shared_ptr<Call> guess);
   void Supply(Call& call, std::span<void* const> addresses, const std::vector<Mark>& after);
   Failure Lend(Call& call, JaxXhost_Staging& staging);

@@ -57,6 +57,18 @@ bool Engine::Bind(Call& call, Call& from) {
   return true;
 }
 
+void Engine::Describe(Call& call, std::string side, uint64_t expected_bytes) {
+  Lock lock(mutex_);
+  if (closed_ || call.bound || call.released || !std::exchange(call.side_later, false)) return;
+  Driving driving(*this);
+  call.side = std::make_shared<const std::string>(std::move(side));
+  call.expected_bytes = expected_bytes;
+  for (Message& message : call.messages) {
+    if (message.live()) PeerOf(message.peer()).SendSide(message);
+  }
+  Flush();
+}
+
 void Engine::BindIfGuessed(Call& call, std::shared_ptr<Call> guess) {
   Lock lock(mutex_);
   if (closed_ || call.bound || call.released) return;

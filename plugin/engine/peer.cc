@@ -201,7 +201,7 @@ Failure Peer::OnFrame(const FrameHeader& header, std::string_view bytes) {
   switch (header.kind) {
     case FrameKind::kOffer: {
       auto offer = Offer::Decode(header.id, bytes);
-      if (!offer || (header.value && offer->kind == Offer::kOpen)) break;
+      if (!offer || (header.value && offer->kind == Offer::kAsking)) break;
       if (!header.value) return sender_.OnOffer(std::move(*offer));
       sender_.OnOfferCompleted(std::move(*offer));
       return {};

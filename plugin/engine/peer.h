@@ -37,6 +37,7 @@ class Peer final : PeerServices, Connection::Handler {
   void Extend(Message& send, uint64_t begin, std::vector<Mark> after) override;
   // Tells the sender how many bytes the receive can take.
   void Grant(const Message& receive);
+  void SendSide(Message& receive) { receiver_.SendSide(receive); }
   Failure Check(Direction direction, const std::string& tag) const;
   Time LastProgress(const Message& message) const;
 

@@ -22,7 +22,7 @@ std::string_view TakeLine(std::string_view& text) {
 std::string Offer::Encode() const {
   BodyWriter body;
   body.Text(tag).Put(kind);
-  if (kind == kOpen) return body.Text(side ? *side : std::string_view()).Take();
+  if (incomplete()) return body.Text(side ? *side : std::string_view()).Take();
   body.Text(Cut(reason)).Put<uint8_t>(cancelled).Put(terms).Put(provenance.origin);
   body.Put(static_cast<uint8_t>(provenance.lookalikes.size()));
   for (const JaxXhost_Origin& lookalike : provenance.lookalikes) body.Put(lookalike);
@@ -36,7 +36,7 @@ std::optional<Offer> Offer::Decode(uint64_t id, std::string_view bytes) {
   offer.id = id;
   offer.tag = body.Text(kMaxTagBytes);
   offer.kind = body.Get<Kind>();
-  if (offer.kind == kOpen) {
+  if (offer.incomplete()) {
     offer.side = std::make_shared<const std::string>(body.Text(kMaxDescriptionBytes));
   } else {
     offer.reason = body.Text(kMaxReasonBytes);
@@ -49,7 +49,7 @@ std::optional<Offer> Offer::Decode(uint64_t id, std::string_view bytes) {
       offer.ties.push_back(body.Get<JaxXhost_Tie>());
     }
   }
-  if (!body.ok() || offer.kind > kOpen) return {};
+  if (!body.ok() || offer.kind > kAsking) return {};
   return offer;
 }
 

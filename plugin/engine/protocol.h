@@ -15,6 +15,12 @@
 //   <-- kDescribe(id, my side)         each end can now plan, and bind its memory
 //      kOffer(id, what I expect) -->   with the value 1; it goes on as above
 //
+// A receive that cannot describe its side until it has seen the sender's starts one step earlier:
+//
+//      kOffer(id, asking) -->
+//   <-- kDescribe(id, my side)
+//      kOffer(id, open, my side) -->   with the value 1; no second kDescribe follows
+//
 // So no byte travels before it has a place to go, and after kOffer every frame names its transfer:
 // an idle channel has no state. Either end may give up with kSendFailed or kReceiveFailed, which
 // fails that transfer and all later ones on its channel.
@@ -47,6 +53,7 @@ struct Offer {
     kBroken,   // Takes its turn and fails the channel.
     kHeld,     // As kReady, but the bytes are to wait for kGo.
     kOpen,     // Only keeps its place, until an offer with the same id completes it.
+    kAsking,   // As kOpen, but its side follows once it has heard the sender's.
   };
 
   uint64_t id = 0;
@@ -60,6 +67,7 @@ struct Offer {
   std::shared_ptr<const std::string> side;  // Of kOpen.
 
   bool refuses() const { return kind == kRefused || kind == kBroken; }
+  bool incomplete() const { return kind == kOpen || kind == kAsking; }
   std::string Encode() const;
   static std::optional<Offer> Decode(uint64_t id, std::string_view body);
 };

@@ -28,11 +28,18 @@ void Receiver::Announce(Channel& channel) {
       SendRefusal(message);
       continue;
     }
-    Offer offer{.tag = message.tag(), .kind = Offer::kOpen, .side = message.call->side};
-    peer_.Send(FrameKind::kOffer, message.parcel->id, offer.Encode());
-    message.announced = true;
+    SendSide(message);
     ++next;
   }
+}
+
+void Receiver::SendSide(Message& message) {
+  const Call& call = *message.call;
+  Offer offer{.tag = message.tag(),
+              .kind = call.side_later ? Offer::kAsking : Offer::kOpen,
+              .side = call.side};
+  peer_.Send(FrameKind::kOffer, message.parcel->id, offer.Encode(), message.announced);
+  message.announced = true;
 }
 
 void Receiver::SendRefusal(Message& message) {

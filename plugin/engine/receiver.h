@@ -20,6 +20,8 @@ class Receiver {
   // Fails it and all that come after it on its channel, and tells the peer.
   void Fail(Message& message, const Error& error);
   void FailAll(const Error& error);
+  // Of a receive that has no memory yet: when it is posted, and again if its side came later.
+  void SendSide(Message& message);
 
   Failure OnStart(Message& message, const JaxXhost_Pages& pages);
   void OnDisagree(Message& message, const Terms& terms, std::string_view description);

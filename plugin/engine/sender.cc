@@ -30,7 +30,7 @@ void Sender::Post(Message& message) {
 Failure Sender::OnOffer(Offer offer) {
   if (++offers_ > kMaxUnmatchedReceives) return ProtocolError("too many unmatched receives");
   auto entry = channels_.Open(offer.tag);
-  if (offer.kind == Offer::kOpen) {
+  if (offer.incomplete()) {
     if (latest_side_ && *latest_side_ == *offer.side) offer.side = latest_side_;
     latest_side_ = offer.side;
     entry->second.late = true;
@@ -45,7 +45,8 @@ void Sender::OnOfferCompleted(Offer offer) {
   auto entry = channels_.find(offer.tag);
   if (entry == channels_.end()) return;
   auto open = std::ranges::find(entry->second.offers, offer.id, &Offer::id);
-  if (open == entry->second.offers.end() || open->kind != Offer::kOpen) return;
+  if (open == entry->second.offers.end() || !open->incomplete()) return;
+  if (offer.kind == Offer::kOpen && open->kind != Offer::kAsking) return;
   *open = std::move(offer);
   Advance(entry);
 }
@@ -53,7 +54,7 @@ void Sender::OnOfferCompleted(Offer offer) {
 bool Sender::CanMatch(const Call& call, const Offer& offer) {
   // A call that needs the peer's side would wait for ever for that of a refusal.
   if (call.refusal || (call.side && offer.refuses())) return true;
-  return call.ready() && offer.kind != Offer::kOpen;
+  return call.ready() && !offer.incomplete();
 }
 
 // Tells the two ends of each pair that is yet to be bound about each other.
@@ -64,10 +65,10 @@ void Sender::Introduce(Channel& channel) {
     if (offer == channel.offers.end() || ++count > kIntroducedAhead) return;
     const Call& call = *message->call;
     if (!message->met && !call.refusal && !offer->refuses()) {
-      if (offer->kind == Offer::kOpen) {
+      if (offer->incomplete() && !std::exchange(message->announced, true)) {
         peer_.Send(FrameKind::kDescribe, offer->id, call.side ? *call.side : std::string_view());
       }
-      peer_.Meet(*message, std::move(offer->side));
+      if (offer->kind != Offer::kAsking) peer_.Meet(*message, std::move(offer->side));
     }
     ++offer;
   }

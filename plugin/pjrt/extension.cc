@@ -181,6 +181,7 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
     args.events = nullptr;
     args.side = {};
     args.bind_later = args.connect_only = false;
+    args.side_later = 0;
     XHOST_ASSIGN(prepared, Prepare(*event->session, args));
     auto remote = [](const Message& m) { return m.direction() != Direction::kLocal; };
     if (std::ranges::count_if(prepared.call->messages, remote) != std::ssize(event->channels)) {
@@ -192,6 +193,16 @@ JaxXhost_Error* EventBind(JaxXhost_Event* event, const JaxXhost_Transfer_Args* g
     } else if (event->engine->Bind(*event->call, *prepared.call)) {
       WatchDependencies(prepared, event->engine, event->call);
     }
+    return {};
+  });
+}
+
+JaxXhost_Error* EventDescribe(JaxXhost_Event* event, JaxXhost_Bytes side, uint64_t expected_bytes) {
+  return With(event, [&]() -> Failure {
+    if (!side.data || !side.size || side.size > kMaxDescriptionBytes) {
+      return Invalid(Cat("a side has 1 to ", kMaxDescriptionBytes, " bytes"));
+    }
+    event->engine->Describe(*event->call, {side.data, side.size}, expected_bytes);
     return {};
   });
 }
@@ -399,6 +410,7 @@ JaxXhost_GetExtension() {
       .Event_Lend = EventLend,
       .Session_Join = SessionJoin,
       .Session_Introduce = SessionIntroduce,
+      .Event_Describe = EventDescribe,
   };
   return &table;
 }

@@ -61,6 +61,11 @@ class Preparer {
                          : args_.side.size) {
       return Invalid("a side needs bind_later, and that needs channels and nothing to bind");
     }
+    if (args_.side_later && (!args_.bind_later || args_.side.size ||
+                             std::ranges::any_of(std::span(args_.channels, args_.num_channels),
+                                                 &JaxXhost_Channel::send))) {
+      return Invalid("side_later needs bind_later, no side, and no channel that sends");
+    }
     if (!(args_.timeout_seconds >= 0))
       return Invalid("timeout_seconds must not be negative or NaN");
     Call& call = *out_.call;
@@ -75,6 +80,8 @@ class Preparer {
     call.expected_bytes = args_.expected_bytes;
     if (args_.side.size)
       call.side = std::make_shared<std::string>(args_.side.data, args_.side.size);
+    call.side_later = args_.side_later;
+    if (call.side_later) call.side = std::make_shared<std::string>();
     call.pages = args_.pages;
     for (const auto& tie : std::span(args_.src_ties, args_.num_src_ties))
       call.src_ties[tie.leaf] = tie.first;

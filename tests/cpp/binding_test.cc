@@ -49,6 +49,24 @@ TEST_P(Binding, EachEndLearnsTheOthersSideBeforeItBinds) {
   EXPECT_TRUE(Same(got, sent));
 }
 
+TEST_P(Binding, AReceiveMayGiveItsSideAfterItHasHeardTheSenders) {
+  Bytes sent = Noise(KiB, 1), got(KiB, '-');
+  EXPECT_TRUE(Failed(Turn(a, kToB, {.side_later = true}).Wait(), JaxXhost_InvalidArgument));
+  Event receive = Turn(b, kFromA, {.side_later = true});
+  Event send = Turn(a, kToB, {.side = "theirs"});
+  ASSERT_TRUE(Ok(receive.Wait(JaxXhost_Met)));
+  EXPECT_EQ(receive.PeerSide(), "theirs");
+  RoundTrip(0, 1);
+  EXPECT_EQ(send.Wait(JaxXhost_Met, 0.01).code, Outcome::kPending);
+  ASSERT_EQ(Api().Event_Describe(receive.get(), {"ours", 4}, KiB), nullptr);
+  ASSERT_TRUE(Ok(receive.Bind(Spec(0, 1, {}, Whole(got)))));
+  ASSERT_TRUE(Ok(send.Wait(JaxXhost_Met)));
+  EXPECT_EQ(send.PeerSide(), "ours");
+  ASSERT_TRUE(Ok(send.Bind(Spec(0, 1, Whole(sent), {}))));
+  EXPECT_TRUE(Ok(receive.Wait()));
+  EXPECT_TRUE(Same(got, sent));
+}
+
 TEST_P(Binding, MemoryThatIsBoundAheadServesOnlyThePeerSideThatItNames) {
   for (bool peer_first : {false, true}) {
     for (std::string guess : {"theirs", "their", "theirs too"}) {

@@ -167,7 +167,8 @@ Event Session::Start(const std::vector<JaxXhost_Spec>& specs, const CallOptions&
                               .user_id = options.user_id,
                               .bind_later = options.bind_later,
                               .side = View(options.side),
-                              .origin = options.origin};
+                              .origin = options.origin,
+                              .side_later = options.side_later};
   if (JaxXhost_Error* error = Api().CrossHostTransferBuffers(&args)) {
     return Event(Outcome::Of(error));
   }

@@ -78,6 +78,7 @@ struct CallOptions {
   std::vector<Event>* event_of_spec = nullptr;
   bool bind_later = false;
   std::string side;
+  bool side_later = false;
   JaxXhost_Origin origin{};
   size_t struct_size = sizeof(JaxXhost_Transfer_Args);
 };

@@ -73,7 +73,7 @@ void Take(WireRig& rig, Step step, uint8_t a, uint8_t b, uint8_t c, std::string_
     case kFrame:
       return rig.Feed({static_cast<FrameKind>(a), b, c == 255 ? 20000u : c, std::string(text)});
     case kValidOffer: {
-      Frame frame = OfferFrame(b, Tag(a), Pick<Shape>(c), static_cast<Offer::Kind>(a / 3 % 5));
+      Frame frame = OfferFrame(b, Tag(a), Pick<Shape>(c), static_cast<Offer::Kind>(a / 3 % 6));
       frame.value = c / 128;
       return rig.Feed(frame);
     }

@@ -69,7 +69,7 @@ TEST(Wire, AMalformedFrameLosesThePeerAndWritesNothing) {
       OfferFrame(7, std::string(kMaxTagBytes + 1, 't'), Shape::kPlain).Encode(),
       OfferFrame(7, "", Shape::kPlain, static_cast<Offer::Kind>(200)).Encode(),
       header(kDescribe, 2 * kMaxDescriptionBytes),
-      Frame{kOffer, 7, 1, OfferFrame(7, "", Shape::kPlain, Offer::kOpen).body}.Encode(),
+      Frame{kOffer, 7, 1, OfferFrame(7, "", Shape::kPlain, Offer::kAsking).body}.Encode(),
       offer([](std::string& body) { body.pop_back(); }),
       offer([](std::string& body) { body += "tie"; }),
   };

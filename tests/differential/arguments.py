@@ -141,19 +141,25 @@ def _source(call, part):
     return _array(value, kind.dtype, kind.weak, sharding)
 
 
+def _keep_one_computing(leaves):
+    for path, leaf in leaves.items():
+        if holds(leaf) and leaf.dtype == np.float32 and leaf.committed:
+            leaves[path] = _slow_copier(leaf.sharding)(leaf)
+            break
+
+
 def sources(call):
     """The leaves of `arrays`, by path."""
     made = {part.path: _source(call, part) for part in call.parts if part.source_of is None}
     if call.still_computing:
-        for path, leaf in made.items():
-            if holds(leaf) and leaf.dtype == np.float32 and leaf.committed:
-                made[path] = _slow_copier(leaf.sharding)(leaf)
-                break
+        _keep_one_computing(made)
     return {part.path: made[call.source_owner(part).path] for part in call.parts}
 
 
 def _destination(call, leaf):
     form = leaf.destination.form
+    if call.template_free and form not in PLACES:
+        return "host" if form == "host" else None  # What the function for `sharding=` returns.
     if form == "host":
         return own_callable if leaf.sent.form == "callable" else OWN_HOST_VALUE
     sharding = destination_sharding(call, leaf)
@@ -176,6 +182,8 @@ def destinations(call):
     """The leaves of `dsts`, by path."""
     leaves = [leaf for leaf in leaves_of(call).values() if leaf.destination.form != "absent"]
     made = {x.path: _destination(call, x) for x in leaves if x.destination_path == x.path}
+    if call.busy_destinations:
+        _keep_one_computing(made)
     return {leaf.path: made[leaf.destination_path] for leaf in leaves}
 
 

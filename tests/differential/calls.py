@@ -106,6 +106,9 @@ class Call:
     delete_sources: bool = False  # The source arrays are deleted as soon as the call returns.
     snapshot_memory: str = "device"
     tagged: bool = False
+    template_free: bool = False  # The receiver passes no `dsts`, but says where each leaf goes.
+    awaited: bool = False  # The outcome is taken from a future.
+    busy_destinations: bool = False  # The first destination array is still being computed.
 
     @property
     def receiving_job(self):

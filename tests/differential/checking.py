@@ -56,7 +56,7 @@ def _check_error(call, fault, outcome):
     names = " or ".join(kind.__name__ for kind in expected)
     if type(error) not in expected or not re.search(fault.words, str(error)):
         raise AssertionError(f"expected {names} with {fault.words!r}, got {error!r}") from error
-    if not outcome.receives:
+    if not outcome.receives or call.template_free:
         return
     # No byte has moved, so the destinations are as they were: unconsumed, or handed back.
     consumed = isinstance(error, jax_xhost.TransferError)
@@ -71,6 +71,8 @@ def _check_result(call, outcome):
     result = formulas.unnest(outcome.result)
     assert set(result) == set(leaves), f"the result has the paths {list(result)}"
     tree = arguments.destination_tree(call, outcome.dsts)
+    if call.template_free:  # The containers are the sender's.
+        tree = formulas.nest(result)
     if jax.tree.structure(tree).num_leaves == len(leaves) and not call.compact:
         assert jax.tree.structure(outcome.result) == jax.tree.structure(tree)
     gets_host_leaves = call.way != "job" or jax.process_index() in arguments.receiving_processes(
@@ -81,6 +83,8 @@ def _check_result(call, outcome):
             _check_array(call, leaf, result[path])
             if holds(result[path]):
                 assert result[path] is result[leaf.destination_path], f"{path} is no longer tied"
+        elif call.template_free and leaf.sent.form == "callable":
+            assert callable(result[path])
         elif leaf.destination.form == "host" and (
             leaf.sent.form == "callable" or not gets_host_leaves
         ):
@@ -99,7 +103,8 @@ def _check_array(call, leaf, array):
         return
     assert holds(array), f"{path} is {array!r}"
     _check_contents(path, array, values.new_value(call, leaf))
-    weak = leaf.sent.weak if form in (*PLACES, "spec") else leaf.weak_destination
+    allocated = call.template_free or form in (*PLACES, "spec")
+    weak = leaf.sent.weak if allocated else leaf.weak_destination
     assert jax.typeof(array).weak_type == weak, f"{path} should have weak_type={weak}"
     committed = form != "uncommitted" or call.way == "job"
     assert array.committed == committed, f"{path} should have committed={committed}"

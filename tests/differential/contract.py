@@ -97,12 +97,15 @@ def _check_tree(call, leaves):
 
 def _check_destination(call, leaf):
     form, rows = leaf.destination.form, leaf.part.rows
+    if call.template_free:
+        _check_without_template(call, leaf)
     if form == "uncommitted" and call.way == "job":
         _require(JOB_SIZES[call.receiving_job] == 1, "each process would have an array of its own")
     if rows.written is not None or (call.accumulate and form != "host"):
         _require(form in READABLE, "the destination has no old values")
     if rows:
-        _require(form not in ("host", "absent"), "there is no array for the index")
+        no_array = form == "absent" or (form == "host" and not call.template_free)
+        _require(not no_array, "there is no array for the index")
     if form == "host":
         _require(leaf.sent.dtype != "key", "NumPy has no keys")
     if form == "partition spec":
@@ -116,8 +119,21 @@ def _check_destination(call, leaf):
         _require(len(devices) <= 2, "the shards would be uneven")
 
 
+def _check_without_template(call, leaf):
+    destination = leaf.destination
+    _require(call.way == "link", "only a link receives without a template")
+    _require(not call.accumulate and leaf.part.rows.written is None, "there are no old values")
+    _require(leaf.destination_path == leaf.path and not destination.flaw, "there are no dsts")
+    if leaf.sent.form == "array":
+        _require(destination.form in (*PLACES, "uncommitted", "host"), "it is allocated")
+    else:
+        _require(destination.form == "host", "a host leaf arrives as it was sent")
+
+
 def _pairing_faults(call, leaf):
     """The table of host leaves in docs/trees.md, and the rule that the two sides are alike."""
+    if call.template_free:
+        return
     sent, form = leaf.sent, leaf.destination.form
     if call.accumulate and (form == "host" or leaf.dtype in ("bool", "key")):
         yield Fault(TypeError, "accumulate", "receiver")
@@ -173,6 +189,7 @@ def _tie_faults(call, leaf, owner):
     _require(leaf.destination.form in IN_PLACE, "only memory can be shared")
     _require(0 not in leaf.shape, "an empty array has no memory")
     _require(not leaf.computed and not owner.computed, "JAX decides which outputs are one")
+    _require(not (call.convert and leaf.sent.dtype == "int4"), "convert copies each such leaf")
     _require(leaf.sent == owner.sent and leaf.sent.form == "array", "the sources are not alike")
     ours, theirs = leaf.part.rows, owner.part.rows
     _require(ours.axis == theirs.axis and bool(ours) == bool(theirs), "the shapes might differ")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from differential import formulas
 from differential.calls import (
+    DEVICE_SOURCES,
     MESHES,
     PLACES,
     Call,
@@ -298,8 +299,24 @@ def setting(rng, call, part):
 @change(4)
 def switch(rng, call, part):
     names = ["global_settings", "compact", "reordered", "remote_specs", "tagged", "delete_sources"]
-    name = rng.choice([*names, "explicit_axes", "still_computing"])
+    name = rng.choice([*names, "explicit_axes", "still_computing", "busy_destinations", "awaited"])
     return replace(call, **{name: not getattr(call, name)})
+
+
+@change(5)
+def template_free(rng, call, part):
+    """Destinations that are arrays become places, and the other way round."""
+    if call.template_free:
+        forms = ["array" if each.destination.form in PLACES else None for each in call.parts]
+    else:
+        arrays = [call.source_owner(each).source.form in DEVICE_SOURCES for each in call.parts]
+        choices = [*PLACES, "sharding", "uncommitted", "host"]
+        forms = [rng.choice(choices) if is_array else "host" for is_array in arrays]
+    parts = [
+        _with_destination(each, form=form or each.destination.form)
+        for each, form in zip(call.parts, forms, strict=True)
+    ]
+    return replace(call, parts=tuple(parts), template_free=not call.template_free)
 
 
 @change(1)

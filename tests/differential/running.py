@@ -93,6 +93,8 @@ class Runner:
             )
         elif call.way == "link" and outcome.sends:
             transfer = self.me.link.send(arrays, index=read, axis=read_axis, **options)
+        elif call.way == "link" and call.template_free:
+            transfer = self.me.link.receive(sharding=lambda path, _: outcome.dsts[path], **options)
         elif call.way == "link":
             transfer = self.me.link.receive(dsts, index=written, axis=written_axis, **options)
         elif outcome.sends:
@@ -105,6 +107,8 @@ class Runner:
         arguments.spoil(call, outcome.sources, [read, written])
         if transfer is None:
             return None
+        if call.awaited:
+            return transfer.future().result()
         transfer.wait()
         return transfer.result()
 

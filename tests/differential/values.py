@@ -70,7 +70,7 @@ def new_value(call, leaf):
         sent = _computed(call, leaf.part)[leaf.layer or 0]
     else:
         sent = source_value(call, call.source_owner(leaf.part))
-    if leaf.arrives_on_host:
+    if leaf.arrives_on_host and not (call.template_free and leaf.sent.form == "array"):
         return sent[()] if leaf.sent.form == "array" else sent
     rows = leaf.part.rows
     read, written = (None if x is None else list(x) for x in (rows.read, rows.written))

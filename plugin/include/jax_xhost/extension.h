@@ -267,6 +267,11 @@ typedef struct JaxXhost_Transfer_Args {
    * `side` is this one. Otherwise the call is reported as Met, as usual. The specs must be in host
    * memory that is ready, and no snapshots. */
   JaxXhost_Bytes if_peer_side;
+
+  /* Since version 3. */
+  /* With bind_later and no `side`, for a call that only receives: if 1, it hears the peers' side
+   * first, and gives its own with Event_Describe. The peers are Met only then. */
+  uint64_t side_later;
 } JaxXhost_Transfer_Args;
 
 typedef enum {
@@ -403,6 +408,9 @@ typedef struct JaxXhost_Extension {
   /* Gives a joined session the card of each guest, and dials them. Calls may start earlier. */
   JaxXhost_Error* (*Session_Introduce)(JaxXhost_Session* joined, const JaxXhost_Bytes* cards,
                                        size_t num_cards);
+  /* Gives a side_later call its side, and its size as in expected_bytes. Then bind it. */
+  JaxXhost_Error* (*Event_Describe)(JaxXhost_Event* event, JaxXhost_Bytes side,
+                                    uint64_t expected_bytes);
 } JaxXhost_Extension;
 
 /* The table alone, without a PJRT plugin behind it. */

@@ -38,6 +38,7 @@ spec_signature = operator.attrgetter("shape", "dtype", "sharding", "_dll", "weak
 # Unbound, so that `map` runs over thousands of leaves without entering the interpreter.
 is_deleted: Callable[[Any], bool] = ArrayImpl.is_deleted
 address: Callable[[Any], int] = ArrayImpl.unsafe_buffer_pointer
+is_ready: Callable[[Any], bool] = operator.attrgetter("is_ready")(ArrayImpl)
 block_until_ready: Callable[[Any], Any] = ArrayImpl.block_until_ready
 second_handle: Callable[[Any], Any] = operator.attrgetter("_fully_replicated_shard")(ArrayImpl)
 borrow_handle: Callable[[Any], object] = _jax.buffer_to_dlpack_managed_tensor
@@ -302,3 +303,20 @@ def use_cpu_queue(number: int) -> None:
     With 0, the default, each thread has a queue of its own.
     """
     _jax.set_execution_stream_id(number)
+
+
+_new_queues = itertools.count(1 << 40)
+
+
+def call_out_of_turn(launch: Callable[[Any], Any], argument: Any) -> Any:
+    """Lets the CPU programs that `launch` starts pass those that this thread has queued.
+
+    XLA still has each wait for its inputs, and for the readers of any input that it donates.
+    """
+    if _jax.get_execution_stream_id():  # The user has chosen a queue, and so an order.
+        return launch(argument)
+    try:
+        _jax.set_execution_stream_id(next(_new_queues))
+        return launch(argument)
+    finally:
+        _jax.set_execution_stream_id(0)

@@ -73,6 +73,7 @@ class Workers:
         # Signal handlers and finalizers may add to a SimpleQueue. None tells one worker to end.
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
         self.threads: list[threading.Thread] = []
+        self._stopped = False
         try:
             for _ in range(_WORKERS):
                 self.threads.append(start_thread("jax_xhost worker", self._work))
@@ -83,8 +84,16 @@ class Workers:
     def submit(self, task: Task) -> None:
         self._tasks.put(task)
 
+    def run_surely(self, task: Callable[[], None]) -> None:
+        """Submits a task that may run twice. Once the workers are stopping, the caller runs it."""
+        if not self._stopped:
+            self.submit(task)
+        if self._stopped:
+            task()
+
     def stop(self) -> None:
         """Tells the threads to end after the tasks that are due. Paused tasks are dropped."""
+        self._stopped = True
         for _ in range(_WORKERS):
             self._tasks.put(None)
 

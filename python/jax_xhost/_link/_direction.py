@@ -32,13 +32,22 @@ class Direction:
     def channels(self, arrays: Any = None, dsts: Any = None) -> Channels:
         return [(peer, self.sends) for peer in self.peers]
 
+    def read_sender(self, text: bytes) -> tuple[Description, list[Any]]:
+        """The sending job's description, with its host leaves' types, and their entries."""
+        theirs = _description.decode(text, self.peers)
+        if not theirs.side.host:
+            return theirs, []
+        entries = _host.read_manifest(theirs.manifest)
+        side = _host.with_types(theirs.side, entries, self.peers[0], False)
+        return theirs._replace(side=side), entries
+
     def hear(self, ours: Description, text: bytes) -> Callable[[bool], Planned]:
         """Reads the other job's description, and returns the function that plans with it."""
-        theirs = _description.decode(text, self.peers)
-        src, dst = (ours, theirs) if self.sends else (theirs, ours)
-        entries = _host.read_manifest(src.manifest) if src.side.host else []
-        if src.side.host and self.receives:
-            src = src._replace(side=_host.with_types(src.side, entries, self.peers[0], False))
+        if self.sends:
+            src, dst = ours, _description.decode(text, self.peers)
+            entries = _host.read_manifest(src.manifest) if src.side.host else []
+        else:
+            (src, entries), dst = self.read_sender(text), ours
         receivers = frozenset(self.peers if self.sends else self.own_ranks)
 
         def plan(gathers: bool) -> Planned:
@@ -63,6 +72,7 @@ class _LinkCall(PreparedCall):
             nccl=_backends.takes_nccl(
                 signature.staging, session.here, session.encrypted, tree.side
             ),
+            containers=b"" if session.listener else tree.containers,
         )
         # What is sent in the background is a snapshot already, which outlives the transfer.
         gathers = bool(signature.src_owners) and not signature.streamed and not session.listener

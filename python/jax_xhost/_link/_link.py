@@ -9,6 +9,7 @@ from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _compat
 from jax_xhost._link._direction import Direction
+from jax_xhost._link._without_template import receive_without_template
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, Options
 from jax_xhost._runtime._call_transfer import turn_of
@@ -17,6 +18,7 @@ from jax_xhost._runtime._start import start, start_in_span
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree import _trees
 from jax_xhost._tree._rows import Axis, Index
+from jax_xhost._tree._template import NOT_GIVEN, ShardingChoice
 
 
 class Link:
@@ -71,8 +73,9 @@ class Link:
 
     def receive(
         self,
-        dsts: Any,
+        dsts: Any = NOT_GIVEN,
         *,
+        sharding: ShardingChoice = None,
         index: Index | None = None,
         axis: Axis = 0,
         accumulate: bool = False,
@@ -80,9 +83,20 @@ class Link:
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Starts to receive into `dsts`, or into their entries at `index`, and consumes them."""
+        """Starts to receive into `dsts`, or into their entries at `index`, and consumes them.
+
+        Without `dsts` it receives whatever is sent, into new memory. `sharding` says where: on a
+        `Sharding`, a `Device` or a `PartitionSpec`, or as NumPy arrays for "host". It may also be a
+        function from a leaf's path and `ShapeDtypeStruct` to one of those, which is called on
+        another thread. By default each process gets each whole array on its first device.
+        """
         options = Options(None, index, axis, accumulate, None, budget)
-        return self._start("receive", self._inward, None, dsts, options, tag, timeout)
+        if dsts is not NOT_GIVEN and sharding is None:
+            return self._start("receive", self._inward, None, dsts, options, tag, timeout)
+        self._check_usable("receive")
+        return self._held_open_by(
+            receive_without_template(self._inward, dsts, sharding, options, tag, timeout)
+        )
 
     def close(self) -> None:
         """Lets sends end under their timeouts, cancels unmatched receives, and disconnects."""
@@ -108,12 +122,18 @@ class Link:
         tag: Any,
         timeout: Any,
     ) -> Transfer:
+        self._check_usable(name)
+        begin = functools.partial(start_in_span, name) if TraceAnnotation.is_enabled() else start
+        return self._held_open_by(begin(scope, arrays, dsts, options, tag, timeout))
+
+    def _check_usable(self, name: str) -> None:
         if not _compat.not_tracing():
             raise _trees.refuse_tracing(f"Link.{name}")
         _lifecycle.refuse_if_forked()
         if self._session.closed:
             raise ValueError("this link is closed; connect again")
-        begin = functools.partial(start_in_span, name) if TraceAnnotation.is_enabled() else start
-        transfer = begin(scope, arrays, dsts, options, tag, timeout)
-        turn_of(transfer).loans.add(self, ())  # This keeps the link open until the transfer ends.
+
+    def _held_open_by(self, transfer: Transfer) -> Transfer:
+        """A link that the user drops stays open until the transfer has ended."""
+        turn_of(transfer).loans.add(self, ())
         return transfer

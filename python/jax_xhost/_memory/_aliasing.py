@@ -11,11 +11,16 @@ from jax_xhost._tree._trees import SPEC, Tree
 Ties: TypeAlias = tuple[tuple[int, int], ...]  # (leaf, the first leaf that is the same)
 
 
-def _identities(tree: Tree, leaves: list[Any]) -> Iterator[tuple[Any, list[int]]]:
+def _identities(
+    tree: Tree, leaves: list[Any], unknown: frozenset[int] = frozenset()
+) -> Iterator[tuple[Any, list[int]]]:
     """For each leaf: what is equal for tied leaves, and the memory that it has here."""
     for i, leaf in enumerate(tree.side.leaves):
         array = tree.plain(leaves, i)
-        memory = [] if array is None or leaf.empty else tree.memory_of(array)
+        has_memory = array is not None and not leaf.empty
+        if has_memory and unknown:
+            has_memory = unknown.isdisjoint(map(id, tree.shards_of([array])))
+        memory = tree.memory_of(array) if has_memory else []
         yield (leaf, *memory) if memory else id(leaves[i]), memory
 
 
@@ -27,15 +32,22 @@ def source_ties(tree: Tree, leaves: list[Any]) -> Ties:
 
 
 def destination_ties(
-    dst: Tree, dsts: list[Any], src: Tree | None = None, sources: Sequence[Any] = ()
+    dst: Tree,
+    dsts: list[Any],
+    unknown: frozenset[int],
+    src: Tree | None = None,
+    sources: Sequence[Any] = (),
 ) -> Ties:
-    """Raises if any sharing is not a tie. Without sources, it is for the sender to judge ties."""
+    """Raises if any sharing is not a tie. Without sources, it is for the sender to judge ties.
+
+    Leaves with a shard in `unknown`, as `Held` has it, are compared as objects.
+    """
     source_of = list(_identities(src, list(sources))) if src else []
     readers = {address: i for i, (_, memory) in enumerate(source_of) for address in memory}
     writers: dict[int, int] = {}
     firsts: dict[Any, int] = {}
     ties = []
-    for i, (identity, memory) in enumerate(_identities(dst, dsts)):
+    for i, (identity, memory) in enumerate(_identities(dst, dsts, unknown)):
         if dst.kinds[i] is SPEC or dst.side.leaves[i].host:
             continue
         for address in memory:

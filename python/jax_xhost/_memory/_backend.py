@@ -22,7 +22,7 @@ from jax_xhost import _native
 from jax_xhost._base import _abi
 from jax_xhost._base._workers import Workers
 from jax_xhost._memory._aliasing import Ties
-from jax_xhost._memory._arrivals import Arrivals
+from jax_xhost._memory._arrivals import Arrivals, DeviceArrivals
 from jax_xhost._memory._destinations import Destinations, Exposed
 from jax_xhost._memory._fence import Fence
 from jax_xhost._memory._held import Held
@@ -150,7 +150,18 @@ class CallMemory(abc.ABC):
 
     def claim(self, held: Held, fence: Fence) -> None:
         claimed = self._claim(held, fence)
-        self.destinations = Arrivals(held, claimed, self._claim) if held.tree.side.host else claimed
+        self.destinations = self._arrivals(held, claimed) if held.tree.side.host else claimed
+
+    def _arrivals(self, held: Held, claimed: Destinations) -> Arrivals:
+        """Adds the host leaves to the destinations that have been claimed."""
+        return DeviceArrivals(held, claimed, self._claim)
+
+    def is_ready(self) -> bool:
+        """Whether it can be bound. Memory that the core orders behind its readers always can."""
+        return True
+
+    def wait_until_ready(self) -> None:  # noqa: B027
+        """Raises if a computation that makes a destination has failed. Call it before `bind`."""
 
     @property
     def gathers(self) -> bool:

@@ -3,11 +3,14 @@
 import itertools
 import math
 import mmap
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
+from jax_xhost._memory._arrivals import Arrivals, DirectArrivals
 from jax_xhost._memory._backend import CallMemory, Core, Sources
 from jax_xhost._memory._destinations import Destinations, Exposed
 from jax_xhost._memory._fence import Fence
@@ -21,9 +24,10 @@ _MAP_NORESERVE = 0x4000
 
 
 class CpuMemory(CallMemory):
-    __slots__ = ()
     can_copy_lent = True
     can_bind_ahead = True
+    # Fenced arrays. Once they are ready, earlier computations have finished with the destinations.
+    _awaited: Sequence[Any] = ()
 
     def borrow(
         self, held: Held, members: tuple[int, ...] | None, loans: _native.Loans, given: bool
@@ -31,7 +35,23 @@ class CpuMemory(CallMemory):
         self.batches.append(_Sources(self._terms.core, held, members, self._terms.gathers, loans))
 
     def _claim(self, held: Held, fence: Fence) -> Destinations:
-        return Destinations(held, fence, True)
+        claimed = Destinations(held, fence)
+        self._awaited = list(map(claimed.array, fence.awaited))
+        return claimed
+
+    def _arrivals(self, held: Held, claimed: Destinations) -> Arrivals:
+        return DirectArrivals(held, claimed)
+
+    def is_ready(self) -> bool:
+        try:
+            return all(map(_compat.is_ready, self._awaited))
+        except RuntimeError:  # The call has just failed, and the user has deleted what came back.
+            return True
+
+    def wait_until_ready(self) -> None:
+        for array in self._awaited:
+            array.block_until_ready()
+        self._awaited = ()  # The user may donate or delete them once they are handed back.
 
 
 class _Sources(Sources):

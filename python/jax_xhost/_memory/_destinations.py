@@ -17,18 +17,20 @@ class Destinations:
 
     __slots__ = ("_addresses", "_arrays", "_fence", "_tree", "collect", "ties")
 
-    def __init__(self, held: Held, fence: Fence, wait: bool = False) -> None:
-        """With `wait`, it returns when earlier computations have finished with the memory."""
+    def __init__(self, held: Held, fence: Fence) -> None:
         self._tree, self._fence, self.ties = held.tree, fence, held.ties
         # Set if our own programs write the arrays. It stops them, and gives the arrays by leaf.
         self.collect: Callable[[], dict[int, Any]] | None = None
+        self._addresses: list[int] | None
         if held.tree.all_remote_arrays:
             self._arrays, self._addresses = held.leaves, held.addresses
         else:
-            self._arrays, self._addresses = fence.consume(held.leaves, held.addresses, wait)
+            self._arrays, self._addresses = fence.consume(held)
 
     def expose(self, planned: Planned) -> Exposed:
         """Where the core is to write them. Asking again gives the same answer."""
+        if self._addresses is None:
+            self._addresses = self._fence.addresses(self._arrays)
         return self._addresses, ()
 
     def parts(self, planned: Planned) -> list[tuple[Sequence[int], "Destinations"]]:

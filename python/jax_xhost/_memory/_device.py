@@ -5,6 +5,7 @@ import time
 from jax_xhost import _native
 from jax_xhost._base import _abi
 from jax_xhost._memory import _chunks, _fence, _stage_warm_up
+from jax_xhost._memory._arrivals import DeviceArrivals
 from jax_xhost._memory._backend import CallMemory, Rehearsal, Sources, Terms, Wait
 from jax_xhost._memory._destinations import Destinations, Exposed
 from jax_xhost._memory._fence import Fence
@@ -46,6 +47,7 @@ class DeviceMemory(CallMemory):
             super().bind(planned, timeout)
             return
         destinations, terms = self.destinations, self._terms
+        assert isinstance(destinations, Destinations | DeviceArrivals | None)
         stage = self._stage or Stage(
             self._event,
             terms.core.workers,

@@ -2,6 +2,7 @@
 
 A fence is a jitted identity that donates its argument. XLA orders it behind the argument's readers
 and gives the result the same memory, unless NumPy or another transfer can see that: then it copies.
+On an accelerator it also waits for all that is in the device's queue. On CPU it does not.
 """
 
 import functools
@@ -16,9 +17,10 @@ from jax.experimental.layout import Format
 
 from jax_xhost._base import _compat
 from jax_xhost._memory._aliasing import Ties
+from jax_xhost._memory._held import Held
 from jax_xhost._tree import _placement
 from jax_xhost._tree._leaf import Leaf
-from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, Tree
+from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, ArrayType, Tree
 
 # Compile time grows faster than the number of operands; each program costs about 6 µs to call.
 BATCH = 128
@@ -69,12 +71,26 @@ def allocator(tree: Tree, i: int) -> Callable[[], Any]:
     """A function that allocates the tree's leaf `i`, which is a spec. Its type is never weak."""
     leaf, spec = tree.side.leaves[i], tree.types[i]
     program: Callable[[], Any]
-    if leaf.devices:
+    if leaf.devices and leaf.platform != "cpu" and not spec.sharding.is_fully_addressable:
+        program = functools.partial(_zeros_shard_by_shard, leaf, spec)
+    elif leaf.devices:
         program = _zeros_program(leaf.shape, spec.dtype, _placement_of(tree, i))
     else:
         shape, make = leaf.shape[: leaf.ndim], jax.make_array_from_single_device_arrays
         program = functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
     return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
+
+
+def _zeros_shard_by_shard(leaf: Leaf, spec: ArrayType) -> Any:
+    """A TPU slice halts unless its processes launch the programs that span them in one order. The
+    worker that allocates for a receive without a template keeps no such order."""
+    shape, shards = leaf.shape[: leaf.ndim], []
+    for device in _compat.local_devices(spec.sharding):
+        own = jax.sharding.make_single_device_sharding(
+            device, memory_kind=spec.sharding.memory_kind
+        )
+        shards.append(_zeros_program(leaf.shard_shape, spec.dtype, placement(own, leaf))())
+    return jax.make_array_from_single_device_arrays(shape, spec.sharding, shards)
 
 
 def run_allocators(tree: Tree) -> None:
@@ -161,27 +177,41 @@ class Fence:
         self._allocators = {
             i: allocator(tree, i) for i, kind in enumerate(tree.kinds) if kind is SPEC
         }
-        self._held_keys = [i for i in held if i in tree.key_dtypes]
-        # The results of one program are ready together.
-        self._awaited = [batch.members[0] for batch in self._batches]
-        self._awaited += [i for i in held if tree.kinds[i] is not ARRAY]
+        self._held_keys = [i for i in held if i in tree.key_dtypes and i not in tied]
+        self._on_cpu = tree.side.platform == "cpu"
+        # Once these leaves are ready, all are: the results of one program are ready together.
+        self.awaited = [batch.members[0] for batch in self._batches]
+        self.awaited += [i for i in held if tree.kinds[i] is not ARRAY]
         # Our programs give committed arrays, and may lose a weak type.
         self._labels = {
             i: (own.weak_type, own.committed or commits)
             for i, own in tree.types.items()
-            if own.weak_type or not own.committed
+            if (own.weak_type or not own.committed) and i not in tied
         }
 
-    def consume(
-        self, leaves: list[Any], before: list[int], wait: bool
-    ) -> tuple[list[Any], list[int]]:
-        """Fences the leaves, whose memory was at `before`.
-
-        With `wait`, it returns when earlier computations have finished with that memory.
+    def consume(self, held: Held) -> tuple[list[Any], list[int] | None]:
+        """Fences the leaves, and waits for nothing.
 
         Returns:
-            An array for each leaf, a plain one where it is held, and their shards' addresses.
+            An array for each leaf, a plain one where it is held; and their shards' addresses, or
+            None if asking for those might wait.
         """
+        if self._on_cpu:
+            arrays = _compat.call_out_of_turn(self._launch, held.leaves)
+        else:
+            arrays = self._launch(held.leaves)
+        addresses = None if held.unknown or self._allocators else self.addresses(arrays)
+        if addresses != held.addresses and self._batches:
+            self._count_moves(held, arrays)
+        return arrays, addresses
+
+    def addresses(self, arrays: list[Any]) -> list[int]:
+        """Of the shards of what `consume` returned."""
+        tree = self._tree
+        held = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
+        return list(map(tree.address, tree.shards_of(held)))
+
+    def _launch(self, leaves: list[Any]) -> list[Any]:
         tree, arrays = self._tree, leaves.copy()
         # Allocating can fail, so it comes before anything is consumed.
         for i, allocate in self._allocators.items():
@@ -199,15 +229,7 @@ class Fence:
             leaves[i]._array = None
         for i, first in self._ties:
             arrays[i] = arrays[first]
-
-        held = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
-        after = list(map(tree.address, tree.shards_of(held)))
-        if after != before:
-            self._count_moves(leaves, arrays, before)
-        if wait:
-            for i in self._awaited:
-                arrays[i].block_until_ready()
-        return arrays, after
+        return arrays
 
     def restore(self, arrays: list[Any]) -> list[Any]:
         """Turns what `consume` returned back into leaves."""
@@ -229,7 +251,7 @@ class Fence:
             for program, members in self._batches:
                 program.lower([tree.plain(leaves, i) for i in members]).compile()
 
-    def _count_moves(self, leaves: list[Any], arrays: list[Any], before: list[int]) -> None:
+    def _count_moves(self, held: Held, arrays: list[Any]) -> None:
         """Counts the destinations that XLA copied instead of donating."""
         global reallocated
         tree, tied, at = self._tree, {i for i, _ in self._ties}, 0
@@ -237,7 +259,10 @@ class Fence:
             if tree.kinds[i] is SPEC:
                 continue
             leaf = tree.side.leaves[i]
-            memory, at = before[at : at + len(leaf.devices)], at + len(leaf.devices)
-            if tree.kinds[i] is ARRAY and tree.memory_of(arrays[i]) != memory:
+            before, at = held.addresses[at : at + len(leaf.devices)], at + len(leaf.devices)
+            # Nothing else can see an array that is still being computed, so XLA does donate that.
+            known = tree.kinds[i] is ARRAY and held.unknown.isdisjoint(before)
+            if known and tree.memory_of(arrays[i]) != before:
                 reallocated += i not in tied and not leaf.empty
-                leaves[i].delete()  # Some versions of JAX leave an array alive when they copy it.
+                # Some versions of JAX leave an array alive when they copy it.
+                held.leaves[i].delete()

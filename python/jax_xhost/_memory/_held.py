@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from jax_xhost import _native
+from jax_xhost._base import _compat
 from jax_xhost._memory import _aliasing
 from jax_xhost._memory._aliasing import Ties
 from jax_xhost._tree._trees import Tree
@@ -18,14 +19,21 @@ class Held:
     shards: list[Any]
     addresses: list[int]  # Of the shards, as `Tree.address` gives them.
     ties: Ties = ()
+    # Those of `addresses` that only stand in for a shard which is still being computed.
+    unknown: frozenset[int] = frozenset()
 
 
-def locate(tree: Tree, leaves: list[Any]) -> Held:
-    """On CPU, this waits for the leaves to be computed."""
+def locate(tree: Tree, leaves: list[Any], waits: bool = True) -> Held:
+    """On CPU, a shard has no address before its computation starts. Unless this `waits`, the
+    shard's identity then stands in for its address."""
     if not tree.side.held:
         return Held(tree, leaves, [], [])
     shards = tree.held_shards(leaves)
-    return Held(tree, leaves, shards, list(map(tree.address, shards)))
+    if waits or tree.side.platform != "cpu" or all(map(_compat.is_ready, shards)):
+        return Held(tree, leaves, shards, list(map(tree.address, shards)))
+    unknown = frozenset(id(shard) for shard in shards if not shard.is_ready())
+    addresses = [id(shard) if id(shard) in unknown else tree.address(shard) for shard in shards]
+    return Held(tree, leaves, shards, addresses, unknown=unknown)
 
 
 def find_ties(src: Held | None, dst: Held | None) -> None:
@@ -41,7 +49,7 @@ def find_ties(src: Held | None, dst: Held | None) -> None:
         src.ties = _aliasing.source_ties(src.tree, src.leaves)
     if dst:
         sources = (src.tree, src.leaves) if src else ()
-        dst.ties = _aliasing.destination_ties(dst.tree, dst.leaves, *sources)
+        dst.ties = _aliasing.destination_ties(dst.tree, dst.leaves, dst.unknown, *sources)
 
 
 def is_lent(held: Held) -> bool:

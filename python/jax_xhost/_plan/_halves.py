@@ -10,7 +10,7 @@ from jax_xhost._plan import _agreement
 from jax_xhost._plan._pages import Pages
 from jax_xhost._plan._plan import Plan, plan_call
 from jax_xhost._tree._description import Description
-from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, VALUE, Side
+from jax_xhost._tree._leaf import ANY_LEAF, CALLABLE, HOST_LEAF, VALUE, Side
 from jax_xhost._tree._rows import Axes, Rows, axis_of
 from jax_xhost._tree._tiling import Place, Tiling
 
@@ -55,7 +55,8 @@ def outline(
     side, arriving = dst.side, None
     if src.side.host or side.host:
         receivers = link_receivers or side.processes
-        side = _settled(src.side, side, receivers, here.rank)
+        sent = src.side_as_indexed() if side.takes_any_value else src.side
+        side = _settled(sent, side, receivers, here.rank)
         if here.rank in receivers:
             arriving = src.side.host
     plan = plan_call(
@@ -100,6 +101,7 @@ def _merged(
 
 @functools.lru_cache(maxsize=256)
 def _settled(src: Side, dst: Side, receivers: frozenset[int], rank: int) -> Side:
+    """The destinations, once their host leaves have taken the types of what is sent."""
     _agreement.check_paths(src, dst)
     leaves = list(dst.leaves)
     holders = (tuple(process << _abi.PROCESS_SHIFT for process in sorted(receivers)),)
@@ -120,7 +122,7 @@ def _settled(src: Side, dst: Side, receivers: frozenset[int], rank: int) -> Side
                 f"{src.name(i)} is a jax.Array in arrays but a host leaf in dsts, which takes only "
                 f"scalar ones; make the destination a jax.Array or, inside a job, a sharding"
             )
-        if d is HOST_LEAF:
+        if d in (HOST_LEAF, ANY_LEAF):
             tiling, local = Tiling((1,) * len(s.shape), holders), (0,) * (rank in receivers)
             moved = dataclasses.replace(
                 s, tiling=tiling, devices=local, order=None, layout=None, host=True

@@ -18,7 +18,7 @@ from jax_xhost._publishing._fetch_request import FetchRequest
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._receiver import LocalFetch
 from jax_xhost._publishing._subscriber_loop import SubscriberLoop
-from jax_xhost._runtime import _lifecycle
+from jax_xhost._runtime import _futures, _lifecycle
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._runtime._vote import unanimous
 
@@ -36,6 +36,7 @@ class Outcome:
         self.version: int | None = None
         self.failure: m.Failure | None = None
         self.waiters = 0  # While somebody waits, a failure is raised there and not logged.
+        self.futures: _futures.Waiting = {}  # These count as waiting too.
         self.request = weakref.ref(request)
 
 
@@ -46,9 +47,9 @@ class Outcomes:
         quiet: Set when the subscriber closes, since failures are then no news.
     """
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, loop: SubscriberLoop) -> None:
         self.quiet = False
-        self._address = address
+        self._address, self._after_step = loop.address, loop.after_step
         self._open: dict[Outcome, None] = {}  # Oldest first.
 
     def add(self, outcome: Outcome) -> None:
@@ -63,9 +64,11 @@ class Outcomes:
         outcome.version, outcome.failure = version, failure
         if not failure:
             self.forget(outcome)
-        elif failure.kind != "cancelled" and not outcome.waiters and not self.quiet:
+        elif failure.kind != "cancelled" and not (outcome.waiters or outcome.futures or self.quiet):
             logger.error("a fetch failed: %s", printable(failure.text, _MAX_TEXT))
         outcome.ended.set()
+        if outcome.futures:
+            self._after_step.append(functools.partial(_futures.complete, outcome.futures))
 
     def wait(self, outcome: Outcome, seconds: float) -> bool:
         """Whether it ended in time. Raises its error."""
@@ -152,6 +155,9 @@ class Fetch(Transfer):
 
     def _wait_until_ended(self, seconds: float) -> bool:
         return self._outcomes.wait(self._outcome, seconds)
+
+    def _waiting_futures(self) -> _futures.Waiting:
+        return self._outcome.futures
 
     def _has_ended(self) -> bool:
         if not (ended := self._outcome.ended.is_set()):

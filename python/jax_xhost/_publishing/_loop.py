@@ -52,6 +52,7 @@ class Loop(abc.ABC):
     Attributes:
         member, leader: The state. Other threads touch it only inside `between_steps`.
         ended: Why the loop has stopped, or "".
+        after_step: Functions for the loop to call once it holds no lock, as they run user's code.
     """
 
     def __init__(self, kind: str) -> None:
@@ -61,6 +62,7 @@ class Loop(abc.ABC):
         self.member = Member(self.channel.rank, self.data_links.open)
         self.leader: Leader | None = None
         self.ended = ""
+        self.after_step: collections.deque[Callable[[], None]] = collections.deque()
         self._kind = kind
         self._stopping = False
         # The loop holds `_lock` for one step at a time. A thread that waits for it holds `_gate`,
@@ -160,7 +162,12 @@ class Loop(abc.ABC):
             wake = self._next_look(now)
         busy |= self._deliver() or bool(self.channel.ended)
         wake = min(wake, self._tend_sockets())
+        self._run_after_step()
         self.reactor.poll(0 if busy else wake)
+
+    def _run_after_step(self) -> None:
+        while self.after_step:
+            self.after_step.popleft()()
 
     def _step(self) -> bool:
         """Does one piece of work, and says whether there was any."""
@@ -211,6 +218,7 @@ class Loop(abc.ABC):
 
     def _release(self, why: str) -> None:
         with contextlib.ExitStack() as stack:
+            stack.callback(self._run_after_step)
             stack.callback(self.reactor.close)
             stack.callback(self.channel.close)
             stack.callback(self.data_links.close)

@@ -50,7 +50,7 @@ class Subscriber:
         self._numbers = itertools.count()
         self._starting = threading.RLock()  # Held by a call of `fetch`.
         self._loop = SubscriberLoop(address, credentials, name)
-        self._outcomes = Outcomes(self._loop.address)
+        self._outcomes = Outcomes(self._loop)
         try:
             _lifecycle.closers.append(self.close)
             _lifecycle.waits.append(self._outcomes.wait_for_all)

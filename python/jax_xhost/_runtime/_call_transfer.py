@@ -1,26 +1,35 @@
 """The `Transfer` of one call, inside a job or on a link."""
 
 import math
-from typing import Any
+import threading
+from typing import Any, Protocol
 
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _abi
 from jax_xhost._native import Failure
-from jax_xhost._runtime._prepared import PreparedCall
+from jax_xhost._runtime import _futures
 from jax_xhost._runtime._transfer import Transfer, parse_wait
-from jax_xhost._runtime._turn import AWAITING_PLAN, Turn
+from jax_xhost._runtime._turn import UNBOUND, Turn
 from jax_xhost._runtime._vote import unanimous
+
+
+class Prepared(Protocol):
+    """What is needed here of a `PreparedCall`."""
+
+    holds_destinations: bool
+    voters: frozenset[int]
 
 
 class CallTransfer(Transfer):
     """The user's handle on a `Turn`. The session keeps the turn going if this is dropped."""
 
-    __slots__ = ("_ended_everywhere", "_prepared", "_result", "_turn")
+    __slots__ = ("_ended_everywhere", "_handing_back", "_prepared", "_result", "_turn")
 
-    def __init__(self, turn: Turn, prepared: PreparedCall) -> None:
+    def __init__(self, turn: Turn, prepared: Prepared) -> None:
         self._turn, self._prepared = turn, prepared
         self._result: Any = None
+        self._handing_back = threading.RLock()  # A future's worker and the user may both try.
         self._ended_everywhere = False
 
     def result(self, *, timeout: float | None = None) -> Any:
@@ -36,9 +45,10 @@ class CallTransfer(Transfer):
             )
         if not received:
             raise self._still_under_way()
-        if turn.memory and (destinations := turn.memory.destinations):
-            self._result = destinations.hand_back(turn.event)
-        turn.handed_back = True
+        with self._handing_back:
+            if not turn.handed_back and turn.memory and (destinations := turn.memory.destinations):
+                self._result = destinations.hand_back(turn.event)
+            turn.handed_back = True
         return self._result
 
     def progress(self) -> tuple[int, int]:
@@ -49,9 +59,7 @@ class CallTransfer(Transfer):
         if (turn.handed_back and self._prepared.holds_destinations) or not turn.event.cancel():
             return None
         turn.advance()
-        if turn.memory and turn.memory.destinations:
-            return turn.memory.destinations.as_they_are()
-        return ()  # A link's send has no destinations, and None would say that it was too late.
+        return turn.dsts_as_they_are(if_none=())  # None would say that it was too late.
 
     def __repr__(self) -> str:
         done, total = self.progress()
@@ -62,9 +70,12 @@ class CallTransfer(Transfer):
             self._turn.advance()
         return ended
 
+    def _waiting_futures(self) -> _futures.Waiting:
+        return self._turn.futures
+
     def _has_ended(self) -> bool:
         turn = self._turn
-        if turn.state is AWAITING_PLAN:
+        if turn.state is UNBOUND:
             turn.session.reap()
         outcome = turn.event.wait(_abi.ENDED, 0)
         if outcome is False:
@@ -88,9 +99,3 @@ def turn_of(transfer: Transfer) -> Turn:
     """For the library's own callers, which need more of a call than users do."""
     assert isinstance(transfer, CallTransfer)
     return transfer._turn
-
-
-def takes_nccl(transfer: Transfer) -> bool:
-    """Whether NCCL may carry it, which can have written more than `progress()` reports."""
-    assert isinstance(transfer, CallTransfer)
-    return transfer._prepared.nccl

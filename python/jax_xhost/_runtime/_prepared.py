@@ -60,13 +60,14 @@ class PreparedCall(abc.ABC):
     ) -> None:
         """The descriptions are of the sides that the caller passes, without a call's values."""
         self._session, self._signature, self._src, self._dst = session, signature, src, dst
-        self.nccl = any(side.nccl for side in (src, dst) if side)
+        self._nccl = any(side.nccl for side in (src, dst) if side)
         sides = (tree.side for tree in (signature.src, signature.dst) if tree)
-        self._backend = _backends.choose(signature.staging, self.nccl, *sides)
+        self._backend = _backends.choose(signature.staging, self._nccl, *sides)
         self._terms = Terms(session, marks, signature.budget, gathers, signature.streamed)
         self._fence_for = functools.lru_cache(maxsize=4)(functools.partial(_fence, signature))
         self._latest: Heard | None = None  # What the peers said last, and the plan that it gave.
         self._may_guess = self._backend.can_bind_ahead and _is_plain(signature)
+        self._holds_sources = bool(signature.src and signature.src.side.held)
         self.holds_destinations = bool(signature.dst and signature.dst.side.held)
 
     @abc.abstractmethod
@@ -105,7 +106,9 @@ class PreparedCall(abc.ABC):
         """Borrows the sources, claims the destinations, and binds both to the turn."""
         planned, stream = self.plan(call), call.stream
         announcement = b"" if planned else self.announce(call)
-        src, dst = self._locate(call)
+        # A call that only receives leaves it to a worker to wait for the device.
+        waits = bool(turn.waiters or stream) or self._holds_sources
+        src, dst = self._locate(call, waits)
         memory = self._backend(self._terms, turn.event, self.sent(call), planned)
 
         # The sources come first: if their computation has failed, nothing is to be consumed.
@@ -116,19 +119,25 @@ class PreparedCall(abc.ABC):
                 feed = Feed(turn, memory, src, stream)
             elif src.shards:
                 memory.borrow(src, None, turn.loans, True)
-        if self._session.native.troubled:
+        if self._session.native.troubled and not turn.event.started:
             self._check_channels(turn, call)
         if dst:
             if dst.addresses and (lenders := _native.Loans.lenders(dst.addresses)):
                 self._outwait(lenders, turn, self._turn_taker(turn, call, announcement, timeout))
             memory.claim(dst, self._fence_for(dst.ties))
+        if ready := waits or memory.is_ready():
+            memory.wait_until_ready()
 
         turn.keep(memory, self.advice)
-        if planned:
+        if planned and ready:
             memory.bind(planned, timeout)
         else:
-            binding = LateBinding(turn, memory, self.listener(call), timeout, self._remember)
-            binding.begin(self._turn_taker(turn, call, announcement, timeout), self._latest)
+            plan = planned or self.listener(call)
+            binding = LateBinding(turn, memory, plan, timeout, self._remember)
+            take_turn = self._turn_taker(turn, call, announcement, timeout)
+            binding.begin(take_turn, self._latest if ready else None)
+            if not ready:
+                binding.watch_device(turn)
         if feed:
             feed.run()
 
@@ -143,7 +152,7 @@ class PreparedCall(abc.ABC):
         connect()
         self._fence_for(dst.ties).compile(dst.leaves)
 
-    def _locate(self, call: Call) -> tuple[Held | None, Held | None]:
+    def _locate(self, call: Call, waits: bool = True) -> tuple[Held | None, Held | None]:
         """The memory of each side, and its ties. Raises if leaves share memory wrongly."""
         src = dst = None
         if tree := self._signature.src:
@@ -153,7 +162,8 @@ class PreparedCall(abc.ABC):
             else:
                 src = _held.locate(tree, call.sources)
         if tree := self._signature.dst:
-            dst = _held.locate(tree, call.destinations)
+            # Only by its address can a destination be found to be lent.
+            dst = _held.locate(tree, call.destinations, waits or not self._backend.can_copy_lent)
         _held.find_ties(src, dst)
         if src and call.stream and not call.stream.unattended:
             # Outputs of `convert` have no address yet, but one value has one spec.
@@ -188,7 +198,7 @@ class PreparedCall(abc.ABC):
             return lambda: None
         marks, size = self._terms.marks, self.estimate(call)
         return functools.partial(
-            turn.event.take_turn, timeout, marks, self.channels, self.nccl, announcement, size
+            turn.event.take_turn, timeout, marks, self.channels, self._nccl, announcement, size
         )
 
     def _remember(self, heard: Heard) -> None:

@@ -24,12 +24,11 @@ def _fence_for(tree: Tree, ties: Ties) -> Fence:
 def locate_destinations(tree: Tree, leaves: list[Any]) -> Held:
     """Their memory and ties. It raises if they cannot be claimed, and consumes nothing."""
     reap_all()  # A source whose send has ended is no longer lent.
-    held = _held.locate(tree, leaves)
+    can_copy_lent = _backends.choose(_settings.current().staging, False, tree.side).can_copy_lent
+    held = _held.locate(tree, leaves, waits=not can_copy_lent)
     _held.find_ties(None, held)
-    if _held.is_lent(held):
-        backend = _backends.choose(_settings.current().staging, False, tree.side)
-        if not backend.can_copy_lent:
-            _held.check_not_lent(held)
+    if not can_copy_lent:
+        _held.check_not_lent(held)
     return held
 
 

@@ -1,13 +1,17 @@
 """The interface of everything that is under way: a transfer, a link's send or receive, a fetch."""
 
 import abc
+import asyncio
 import math
 import time
+from collections.abc import Generator
+from concurrent.futures import Future
 from typing import Any
 
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _settings
+from jax_xhost._runtime import _futures
 
 _BAR_INTERVAL = 0.1
 
@@ -60,6 +64,22 @@ class Transfer(abc.ABC):
         ended = self._has_ended()
         return self._has_ended_everywhere(ended) if everywhere else ended
 
+    def future(self) -> Future[Any]:
+        """A new future of `result()`. It is done when this process's sends and receives have ended.
+
+        Cancelling the future leaves the transfer running; `cancel()` stops that. Its callbacks run
+        on a thread of the library's, so they must not block.
+        """
+        waiting = self._waiting_futures()
+        future = _futures.add(waiting, self)
+        if self._has_ended():
+            _futures.complete(waiting)
+        return future
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        """Waits for `future()` in any asyncio loop. A transfer can be awaited again and again."""
+        return asyncio.wrap_future(self.future()).__await__()
+
     @abc.abstractmethod
     def progress(self) -> tuple[int, int]:
         """The bytes that this process has sent, received and copied, and their total."""
@@ -75,6 +95,10 @@ class Transfer(abc.ABC):
     @abc.abstractmethod
     def _wait_until_ended(self, seconds: float) -> bool:
         """Whether it ended in time. Raises its error."""
+
+    @abc.abstractmethod
+    def _waiting_futures(self) -> _futures.Waiting:
+        """The futures that are to be completed when it ends."""
 
     @abc.abstractmethod
     def _has_ended(self) -> bool:

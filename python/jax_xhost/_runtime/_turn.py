@@ -2,10 +2,12 @@
 
 import contextlib
 import enum
+import functools
 import math
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from jax_xhost import _native
 from jax_xhost._base import _abi
@@ -13,6 +15,7 @@ from jax_xhost._base._errors import TransferError, reason_of
 from jax_xhost._base._settings import logger
 from jax_xhost._memory._backend import CallMemory
 from jax_xhost._native import Failure
+from jax_xhost._runtime import _futures
 from jax_xhost._runtime._call import Channels
 from jax_xhost._runtime._session import Session, numbers
 
@@ -21,12 +24,12 @@ class State(enum.Enum):
     """What a turn still needs from Python. It goes through these in order, and may skip some."""
 
     STARTING = enum.auto()  # The caller is still gathering its memory.
-    AWAITING_PLAN = enum.auto()  # It must be bound once its peers have described their side.
+    UNBOUND = enum.auto()  # It must be bound once it has a plan, and its destinations are free.
     MOVING = enum.auto()  # It must be released once the core has ended it.
     RELEASED = enum.auto()  # Its sources are the user's again, and any failure is recorded.
 
 
-STARTING, AWAITING_PLAN, MOVING, RELEASED = State
+STARTING, UNBOUND, MOVING, RELEASED = State
 
 
 class Turn:
@@ -39,13 +42,15 @@ class Turn:
     __slots__ = (
         "__weakref__",
         "_advice",
-        "_bind_if_met",
+        "_bind_if_possible",
         "_recorded",
         "event",
+        "futures",
         "handed_back",
         "loans",
         "memory",
         "number",
+        "returns_dsts",
         "session",
         "state",
         "tag",
@@ -62,9 +67,11 @@ class Turn:
         self.loans = _native.Loans(number)
         self.memory: CallMemory | None = None
         self.waiters = 0  # While somebody waits, a failure is raised there and not logged.
+        self.futures: _futures.Waiting = {}  # These count as waiting too.
         self.handed_back = False  # Whether `result()` has given the user the destinations.
+        self.returns_dsts = True  # Not if the user gave none, and we have allocated them.
         self._recorded = False  # Whether the session has been told of its failure.
-        self._bind_if_met: Callable[[], None] | None = None
+        self._bind_if_possible: Callable[[], None] | None = None
         self._advice = ""
 
     def keep(self, memory: CallMemory | None, advice: str = "") -> None:
@@ -72,8 +79,8 @@ class Turn:
         self.memory, self._advice, self.state = memory, advice, MOVING
         self.session.pending[self.number] = self
 
-    def await_plan(self, bind_if_met: Callable[[], None]) -> None:
-        self._bind_if_met, self.state = bind_if_met, AWAITING_PLAN
+    def bind_later(self, bind_if_possible: Callable[[], None]) -> None:
+        self._bind_if_possible, self.state = bind_if_possible, UNBOUND
 
     def wait(self, stage: int, seconds: float = math.inf) -> bool | Failure:
         """Whether the stage came in time, or else the call's failure.
@@ -91,11 +98,20 @@ class Turn:
         """Whether the stage came in time. Raises the call's error."""
         self.waiters += 1
         try:
+            if self.state is UNBOUND and seconds == math.inf:
+                self._wait_for_device()
             if isinstance(outcome := self.wait(stage, seconds), Failure):
                 raise self.error(outcome)
             return outcome
         finally:
             self.waiters -= 1
+
+    def _wait_for_device(self) -> None:
+        """This notices sooner than a worker's looks do that the destinations are free."""
+        if (memory := self.memory) and not memory.is_ready():
+            with contextlib.suppress(RuntimeError):  # Binding meets the same error, and reports it.
+                memory.wait_until_ready()
+            self.advance()
 
     def wait_until_released(self) -> None:
         """Waits until the core has let go of the memory, and leaves any error to the session."""
@@ -111,9 +127,13 @@ class Turn:
         """The error to raise, which then counts as reported."""
         self._recorded = True
         self.advance()
-        destinations = None if self.handed_back or not self.memory else self.memory.destinations
-        dsts = destinations.as_they_are() if destinations else None
+        dsts = None if self.handed_back else self.dsts_as_they_are(None)
         return self.session.report(failure, dsts, self._advice)
+
+    def dsts_as_they_are(self, if_none: Any) -> Any:
+        """The user's destinations, with whatever has been written to them so far."""
+        destinations = self.memory.destinations if self.memory and self.returns_dsts else None
+        return destinations.as_they_are() if destinations else if_none
 
     def advance(self) -> None:
         """Binds it if it can, and releases it if it has ended. Any thread may, at any time.
@@ -124,10 +144,10 @@ class Turn:
         if self.state is RELEASED:
             return
         event = self.event
-        if (bind_if_met := self._bind_if_met) is not None:
-            bind_if_met()
+        if (bind_if_possible := self._bind_if_possible) is not None:
+            bind_if_possible()
             if event.bound:
-                self._bind_if_met, self.state = None, MOVING
+                self._bind_if_possible, self.state = None, MOVING
         if self.memory:
             self.memory.advance()
         outcome = event.wait(_abi.ENDED, 0)
@@ -135,9 +155,11 @@ class Turn:
             return
         if outcome is not True:
             self._record(outcome)
-            if event.wait(_abi.RELEASED, 0) is False:
-                return
-        self._release()
+        if outcome is True or event.wait(_abi.RELEASED, 0) is not False:
+            self._release()
+        if self.futures:
+            # On a worker, since this thread may be in the middle of another call of the user's.
+            self.session.workers.run_surely(functools.partial(_futures.complete, self.futures))
 
     def refuse(self, channels: Channels, error: BaseException) -> None:
         """Takes its turn with no memory, so that no later call matches the wrong partner.
@@ -158,11 +180,11 @@ class Turn:
         # Under no lock of ours, for which a thread that holds a log handler's may be waiting.
         if is_news and failure.cancelled:
             logger.debug("%s", failure.message)
-        elif is_news and not self.waiters:
+        elif is_news and not (self.waiters or self.futures):
             logger.error("a transfer failed: %s", failure.message)
 
     def _release(self) -> None:
-        self._bind_if_met = None
+        self._bind_if_possible = None
         with self.session.ending:
             if self.memory:
                 self.memory.release()

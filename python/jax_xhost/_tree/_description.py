@@ -14,8 +14,8 @@ import numpy as np
 
 from jax_xhost._base import _abi
 from jax_xhost._base._errors import printable
-from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, Leaf, Side
-from jax_xhost._tree._rows import NO_ROWS, Axes, Rows, check_rows
+from jax_xhost._tree._leaf import ANY_LEAF, CALLABLE, HOST_LEAF, Leaf, Side
+from jax_xhost._tree._rows import NO_ROWS, Axes, Rows, axis_of, check_rows
 from jax_xhost._tree._tiling import Tiling
 from jax_xhost._tree._trees import Tree
 
@@ -28,15 +28,27 @@ class Description(NamedTuple):
     order: tuple[int, ...] = ()  # In which the leaves travel, if not in that of their paths.
     manifest: bytes = b""  # Of the host leaves. One process appends it to what all of them say.
     nccl: bool = False  # Whether NCCL can carry it.
+    containers: bytes = b""  # For a receiver with no template. That same process appends them.
 
     def of_call(self, rows: Rows, manifest: bytes) -> "Description":
         """With one call's indices and host leaves."""
-        return Description(
-            self.side, rows, self.axes, self.accumulate, self.order, manifest, self.nccl
-        )
+        side, _, axes, accumulate, order, _, nccl, containers = self
+        return Description(side, rows, axes, accumulate, order, manifest, nccl, containers)
+
+    def side_as_indexed(self) -> Side:
+        """With the shapes that the index leaves. Only those and the dtypes are of any use."""
+        if not self.rows.owners:
+            return self.side
+        leaves = list(self.side.leaves)
+        for i, leaf in enumerate(leaves):
+            if (rows := self.rows.of(i)) is not None:
+                shape = list(leaf.shape)
+                shape[axis_of(self.axes, i) % leaf.ndim] = len(rows)
+                leaves[i] = dataclasses.replace(leaf, shape=tuple(shape))
+        return Side(self.side.paths, tuple(leaves))
 
 
-_WITHOUT_MEMORY = {leaf.text: leaf for leaf in (HOST_LEAF, CALLABLE)}
+_WITHOUT_MEMORY = {leaf.text: leaf for leaf in (HOST_LEAF, CALLABLE, ANY_LEAF)}
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,10 +94,14 @@ def _encode_side(side: Side) -> bytes:
     return json.dumps([[*tilings], [*rows], side.paths, [numbers[x] for x in side.leaves]]).encode()
 
 
-def encode(description: Description, with_manifest: bool) -> bytes:
-    side, (owners, values), axes, accumulate, order, manifest, nccl = description
+def encode(description: Description, speaks: bool) -> bytes:
+    """Only the process that `speaks` for its job adds the manifest and the containers."""
+    side, (owners, values), axes, accumulate, order, manifest, nccl, containers = description
     options = json.dumps([owners, [v.tolist() for v in values], axes, accumulate, order, nccl])
-    text = b"\n".join([options.encode(), _encode_side(side), manifest * with_manifest])
+    text = b"\n".join([options.encode(), _encode_side(side), b""])
+    if speaks:
+        fits = len(text) + len(containers) + len(manifest) < _abi.MAX_DESCRIPTION_BYTES
+        text = b"".join([text, containers if fits else b"", b"\n", manifest])
     if len(text) > _abi.MAX_DESCRIPTION_BYTES:
         raise ValueError(
             f"this call's leaves and index take more than {_abi.MAX_DESCRIPTION_BYTES} bytes to "
@@ -161,11 +177,11 @@ _decode_short_options = functools.lru_cache(maxsize=64)(_decode_options)
 def decode(text: bytes, ranks: range) -> Description:
     """Of a job whose processes have these ranks in the link."""
     try:
-        options, leaves, manifest = text.split(b"\n", 2)
+        options, leaves, containers, manifest = text.split(b"\n", 3)
         decode_options = _decode_short_options if len(options) < 64 else _decode_options
         side = _decode_side(leaves, ranks)
         rows, axes, accumulate, order, nccl = decode_options(options, len(side.leaves))
-        description = Description(side, rows, axes, accumulate, order, manifest, nccl)
+        description = Description(side, rows, axes, accumulate, order, manifest, nccl, containers)
         check_rows(side, description.rows, description.axes)
         return description
     except (TypeError, KeyError, RecursionError) as error:

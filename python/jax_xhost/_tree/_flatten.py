@@ -30,14 +30,14 @@ def signature(leaf: Any) -> tuple[Any, ...] | None:
     if kind is Slot:
         return None if leaf._array is None else leaf._signature
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return _compat.spec_signature(leaf)
+        return kind, *_compat.spec_signature(leaf)
     if isinstance(leaf, jax.Array) and not isinstance(leaf, _compat.Tracer):
         data = signature(_compat.key_data(leaf)) if _placement.is_key_dtype(leaf.dtype) else None
         return data and (leaf.dtype, *data)
     simple = _trees.simple_kind(leaf)
     if simple is _trees.PLACE:
         return simple, type(leaf), leaf, isinstance(leaf, jax.P) and _compat.current_mesh()
-    return (simple,) if simple else None
+    return (simple, leaf is _trees.ANY_VALUE) if simple else None
 
 
 def _is_constant(leaf: Any) -> bool:

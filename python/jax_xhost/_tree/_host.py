@@ -55,8 +55,17 @@ class NumPyType(NamedTuple):
             value = np.ndarray(self.shape, self.dtype, value)
         return value[()] if self.scalar else value
 
+    def from_bytes(self, data: np.ndarray[Any, Any]) -> Any:
+        """From the bytes of a row-major array on CPU, which packs types narrower than a byte."""
+        if not self.raw and (bits := _placement.stored_bits(self.dtype)) < 8:
+            shifts = np.arange(0, 8, bits, dtype=np.uint8)
+            data = (data[:, None] >> shifts).reshape(-1) & np.uint8((1 << bits) - 1)
+        value = np.ndarray(self.shape, self.dtype, data)
+        return value[()] if self.scalar else value
 
-def _jax_dtype(name: str) -> np.dtype[Any] | None:
+
+def jax_dtype(name: str) -> np.dtype[Any] | None:
+    """None unless JAX has a type of numbers with this name."""
     found = vars(jnp).get(name)
     return (
         np.dtype(found) if type(found) is type(jnp.int32) and str(np.dtype(found)) == name else None
@@ -64,7 +73,7 @@ def _jax_dtype(name: str) -> np.dtype[Any] | None:
 
 
 def is_jax_dtype(dtype: np.dtype[Any]) -> bool:
-    return _jax_dtype(str(dtype)) is not None
+    return jax_dtype(str(dtype)) is not None
 
 
 def is_number(leaf: Any) -> bool:
@@ -78,7 +87,7 @@ def _dtype(name: str) -> np.dtype[Any] | None:
     """None unless it holds plain data."""
     if re.fullmatch(r"[<>|][SUMmfciu][1-9]\d{0,8}(\[\w+\])?", name):
         return np.dtype(name)
-    return _jax_dtype(name)
+    return jax_dtype(name)
 
 
 def make_manifest(tree: Tree, leaves: list[Any]) -> bytes:

@@ -42,7 +42,7 @@ class Leaf:
     def text(self) -> str:
         """What all processes must agree on. A host leaf's type is for one of them to say."""
         if self.host:
-            return (self if self is CALLABLE else HOST_LEAF).dtype
+            return (self if self in (CALLABLE, ANY_LEAF) else HOST_LEAF).dtype
         return f"{self.type_text} {self.tiling.text}"
 
     @property
@@ -55,10 +55,11 @@ class Leaf:
 
 
 # Host leaves without memory: any whose value is not known, one that is no NumPy value and so
-# travels in the call's description, and one that does not travel.
-HOST_LEAF, VALUE, CALLABLE = (
+# travels in the call's description, one that does not travel, and a destination that takes a
+# `jax.Array` of any size too, as a NumPy array.
+HOST_LEAF, VALUE, CALLABLE, ANY_LEAF = (
     Leaf((0,), 1, name, 8, Tiling((1,), ((),)), "", host=True)
-    for name in ("host leaf", "Python value", "callable")
+    for name in ("host leaf", "Python value", "callable", "any value")
 )
 
 
@@ -81,6 +82,10 @@ class Side:
     @functools.cached_property
     def host(self) -> list[int]:
         return [i for i, leaf in enumerate(self.leaves) if leaf.host]
+
+    @functools.cached_property
+    def takes_any_value(self) -> bool:
+        return ANY_LEAF in self.leaves
 
     @functools.cached_property
     def unsharded(self) -> bool:

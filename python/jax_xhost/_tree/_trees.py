@@ -12,8 +12,8 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import Sharding
 
 from jax_xhost._base import _abi, _compat
-from jax_xhost._tree import _placement
-from jax_xhost._tree._leaf import CALLABLE, HOST_LEAF, Leaf, Side, name_of, subset
+from jax_xhost._tree import _containers, _placement
+from jax_xhost._tree._leaf import ANY_LEAF, CALLABLE, HOST_LEAF, Leaf, Side, name_of, subset
 from jax_xhost._tree._slot import Slot
 
 # The kinds of leaves. ROWS is a NumPy array with an axis, and PLACE says only where to allocate.
@@ -43,6 +43,19 @@ _CURES = {
 }
 
 
+class _AnyValue:
+    """A host leaf of `dsts` that takes whatever is sent, and a `jax.Array` as a NumPy array."""
+
+
+ANY_VALUE = _AnyValue()
+
+
+class UncommittedSpec(jax.ShapeDtypeStruct):
+    """A destination that each process allocates for itself, as an uncommitted array."""
+
+    __slots__ = ()
+
+
 class ArrayType(NamedTuple):
     """What JAX knows of an array, slot or spec beyond its `Leaf`. Peers need none of it."""
 
@@ -65,6 +78,7 @@ class Tree:
     order: list[int] | None  # Where each leaf is in the pytree's own order, if that differs.
     # The arrays that are not committed, so that each process has them on a device of its own.
     uncommitted: tuple[int, ...]
+    containers: bytes = b""  # Of sources, as `_containers.encode` gives them.
 
     @functools.cached_property
     def mark(self) -> int:
@@ -144,7 +158,7 @@ def path_text(path: Any) -> str:
 
 def simple_kind(leaf: Any) -> str | None:
     """Of a leaf that has no shape, dtype and sharding to look at."""
-    if type(leaf) in PYTHON_TYPES or isinstance(leaf, np.generic):
+    if type(leaf) in PYTHON_TYPES or isinstance(leaf, np.generic) or leaf is ANY_VALUE:
         return SCALAR
     if type(leaf) in (np.ndarray, np.memmap):
         return ROWS if leaf.ndim else SCALAR
@@ -217,13 +231,14 @@ def _layout(leaf: Any, kind: str, subject: str) -> Any:
 
 def _array_type(leaf: Any, kind: str) -> ArrayType:
     if kind is SPEC:
-        return ArrayType(leaf.dtype, leaf.sharding, leaf.weak_type, committed=True)
+        committed = not isinstance(leaf, UncommittedSpec)
+        return ArrayType(leaf.dtype, leaf.sharding, leaf.weak_type, committed)
     array = leaf._array if kind is SLOT else leaf
     plain = _compat.key_data(array) if _placement.is_key_dtype(array.dtype) else array
     return ArrayType(array.dtype, plain.sharding, plain.weak_type, plain.committed)
 
 
-def _place(leaf: Any, subject: str) -> Any:
+def resolve_place(leaf: Any, subject: str) -> Any:
     """Where a device, a PartitionSpec, a sharding or a format says to allocate."""
     if isinstance(leaf, jax.Device):
         return jax.sharding.make_single_device_sharding(leaf)
@@ -255,9 +270,10 @@ def describe(tree: Any, role: str) -> Tree:
         kind = _kind(given, subject, role)
         kinds.append(kind)
         if kind is PLACE:
-            places[i] = _place(given, subject)
+            places[i] = resolve_place(given, subject)
         if kind not in (ARRAY, SLOT, SPEC):
-            leaves.append(CALLABLE if kind is FUNCTION else HOST_LEAF)
+            host_leaf = ANY_LEAF if given is ANY_VALUE else HOST_LEAF
+            leaves.append(CALLABLE if kind is FUNCTION else host_leaf)
             continue
         layout = _layout(given, kind, subject)
         try:
@@ -282,6 +298,7 @@ def describe(tree: Any, role: str) -> Tree:
         structure=structure,
         order=None if order == list(range(len(order))) else order,
         uncommitted=tuple(i for i in types if kinds[i] is ARRAY and not types[i].committed),
+        containers=_containers.encode(tree) if role in ("arrays", CONVERTED) else b"",
     )
 
 
@@ -296,7 +313,7 @@ def named_processes(tree: Any) -> frozenset[int]:
         sharding = None if isinstance(leaf, _compat.Tracer) else getattr(leaf, "sharding", leaf)
         if isinstance(sharding, jax.Device | jax.P):
             with contextlib.suppress(ValueError):
-                sharding = _place(sharding, "")
+                sharding = resolve_place(sharding, "")
         if _names_devices(sharding):
             shardings.add(sharding)
     return frozenset(_placement.process_of(device) for s in shardings for device in s.device_set)
