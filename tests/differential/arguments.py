@@ -68,7 +68,7 @@ def _array(contents, dtype, weak, sharding):
     if weak:
         value = contents.flat[0] if contents.size else contents.dtype.type()
         return _filler(contents.shape, sharding)(value.item())
-    with jax.enable_x64(contents.dtype.itemsize == 8):
+    with jax.enable_x64(contents.dtype.itemsize >= 8):
         array = uncommitted(contents) if sharding is None else place(contents, sharding)
     return jax.random.wrap_key_data(array) if dtype == "key" else array
 
