@@ -60,7 +60,8 @@ def _operand(call, part):
 def _computed(call, part):
     own, other, text = operands(call, part)
     arguments = _operand(call, own), _operand(call, other)
-    with jax.enable_x64("x64" in call.settings):
+    promotion = "strict" if "strict dtypes" in call.settings else "standard"
+    with jax.enable_x64("x64" in call.settings), jax.numpy_dtype_promotion(promotion):
         return [np.asarray(x) for x in formulas.jitted_formula(part.formula, text)(*arguments)]
 
 
