@@ -28,7 +28,7 @@ _JAX_CHUNK_BYTES = 4 * MIB
 
 
 def start_with_device_put(host: str) -> Ranks:
-    """Starts JAX's backend, with `jax.device_put` between processes 0 and 1 turned on."""
+    """Starts JAX's backend, with `jax.device_put` between processes turned on."""
     # JAX tells its peers the control address as written, so that port cannot be 0.
     with reserved_port(host) as port:
         jax.config.update("jax_cross_host_transfer_socket_address", address_of(host, port))
@@ -38,13 +38,14 @@ def start_with_device_put(host: str) -> Ranks:
         ranks = Ranks()
         # Its server starts at first use and announces itself before it listens, and a refused
         # connection is never retried. So the first sender has to be well ahead of its receiver.
-        first, second = _data.on_device(0), _data.on_device(1)
-        if ranks.rank == 0:
-            jax.device_put(_data.blank([(1,)], first), second)
-        ranks.barrier()
-        if ranks.rank == 1:
-            _data.ready(jax.device_put(_data.elsewhere([(1,)], first), second))
-        ranks.barrier()
+        for sender in range(ranks.size - 1):
+            first, second = _data.on_device(sender), _data.on_device(sender + 1)
+            if ranks.rank == sender:
+                jax.device_put(_data.blank([(1,)], first), second)
+            ranks.barrier()
+            if ranks.rank != sender:  # JAX pairs these calls by counting them in every process.
+                _data.ready(jax.device_put(_data.elsewhere([(1,)], first), second))
+            ranks.barrier()
     return ranks
 
 

@@ -124,6 +124,15 @@ def groups(workload: str, options: Options) -> Iterator[Group]:
         yield shuttled("256 x 16 KiB", small, options.methods)
         ceilings = [name for name in options.methods if name in CEILINGS]
         yield shuttled(format_size(large), flat(large), ceilings)
+    elif workload == "sharding":
+        for title, case in ("1 KiB", flat(KIB)), ("256 x 16 KiB", small):
+            entries = [Entry("xhost", "to_sharding", case)]
+            entries += [
+                Entry(name, name, flat(case.nbytes) if name in CEILINGS else case)
+                for name in options.methods
+                if name in ("device_put", *CEILINGS)
+            ]
+            yield Group(workload, f"to a sharding, {title}", entries)
     elif workload == "calls":
         pool = Case(((_POOL_PAGES, KIB // DTYPE.itemsize),), "page")
         entries = [Entry(name, name, flat(KIB)) for name in ("xhost", "slot")]

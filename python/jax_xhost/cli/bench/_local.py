@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax_xhost.cli._launcher import Job, finish, function
-from jax_xhost.cli.bench import _network, _worker
+from jax_xhost.cli.bench import _network, _stages, _worker
 from jax_xhost.cli.bench._method import Unavailable
 from jax_xhost.cli.bench._options import ENGINES, PING_PONG, Options
 from jax_xhost.cli.bench._report import Report
@@ -34,6 +34,9 @@ def plan(options: Options, transports: Sequence[str]) -> list[Options]:
     for name in "memory", "convert", "staged", "busy", "publish", "crowd":
         if name in options.workloads:
             kinds.append(dataclasses.replace(options, workloads=[name], methods=["xhost"]))
+    if "stages" in options.workloads:
+        methods = [name for name in options.methods if name in ("xhost", "device_put")]
+        kinds.append(dataclasses.replace(options, workloads=["stages"], methods=methods))
     jobs = [dataclasses.replace(kind, transport=name) for kind in kinds for name in transports]
     if "encrypted" in options.workloads:
         jobs.append(
@@ -73,6 +76,9 @@ def run(options: Options, platform: str, report: Report) -> int:
         if options.workloads == ["crowd"]:
             platform = "cpu"
             launch |= {"processes": options.crowd, "wrapper": lambda _: _on(cores[:_CROWD_CORES])}
+        elif options.workloads == ["stages"]:
+            platform = "cpu"
+            launch = {"processes": _stages.PROCESSES, "devices": 1}
         elif options.workloads == ["pipeline"]:
             enter: list[list[str]] = [[], []]
             try:

@@ -5,6 +5,7 @@ import dataclasses
 PING_PONG = (
     "sweep",
     "shuttle",
+    "sharding",
     "calls",
     "small",
     "model",
@@ -14,7 +15,17 @@ PING_PONG = (
     "link",
     "encrypted",
 )
-WORKLOADS = (*PING_PONG, "memory", "convert", "staged", "busy", "publish", "crowd", "pipeline")
+WORKLOADS = (
+    *PING_PONG,
+    "memory",
+    "convert",
+    "staged",
+    "busy",
+    "publish",
+    "crowd",
+    "stages",
+    "pipeline",
+)
 
 JAX_METHODS = ("device_put", "pull", "pull_into", "ppermute")
 CEILINGS = ("memcpy", "socket", "socket_cubic")

@@ -52,6 +52,22 @@ class Xhost(Method):
         return jax.tree.leaves(self._dsts)
 
 
+class ToSharding(Xhost):
+    """`jax_xhost.transfer` in place of `jax.device_put`: each call allocates its result."""
+
+    def __init__(self, context: Context, case: Case) -> None:
+        super().__init__(context, case)
+        self._here, self._there = _data.on_device(context.me), _data.on_device(context.peer)
+
+    def send(self) -> None:
+        jax_xhost.transfer(self._sources, self._there)
+
+    def receive(self) -> None:
+        self._dsts = jax_xhost.transfer(self._their_sources, self._here)
+        if self._only_enqueues:
+            jax.block_until_ready(self._dsts)
+
+
 class IntoSlot(Xhost):
     """The loop that overlaps with compute: two buffers take turns, each recycled into a slot."""
 

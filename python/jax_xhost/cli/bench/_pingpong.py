@@ -31,6 +31,7 @@ from jax_xhost.cli.bench._results import Result, Row, result, skipped
 METHODS: dict[str, Callable[[Context, Case], Method]] = {
     "xhost": _ours.Xhost,
     "shuttle": _ours.Shuttle,
+    "to_sharding": _ours.ToSharding,
     "slot": _ours.IntoSlot,
     "page": _ours.OnePage,
     "device_put": functools.partial(_peers.over, _carriers.DevicePut),

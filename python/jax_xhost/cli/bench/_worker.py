@@ -22,6 +22,7 @@ from jax_xhost.cli.bench import (
     _pipeline,
     _publish,
     _staged,
+    _stages,
 )
 from jax_xhost.cli.bench._method import Context
 from jax_xhost.cli.bench._options import PING_PONG, Options
@@ -73,6 +74,8 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
             yield _busy.measure(context)
         elif workload == "publish":
             yield _publish.measure(context)
+        elif workload == "stages":
+            yield _stages.measure(context)
         elif workload == "crowd":
             for nbytes in _crowd.SIZES:
                 yield _crowd.measure(context, nbytes)
