@@ -11,7 +11,7 @@ from jax.experimental.layout import Format, Layout
 import jax_xhost
 from harness import assert_equal, pattern
 from jax_xhost._base import _compat
-from jax_xhost._memory import _fence, _packing
+from jax_xhost._memory import _packing, _programs
 from jax_xhost._tree import _trees
 
 
@@ -26,7 +26,7 @@ def test_programs_are_told_the_whole_of_a_tiled_layout(order):
         mock.patch.object(_trees._placement, "_platform", return_value="tpu"),
     ):
         [leaf] = _trees.describe(spec, "dsts").side.leaves
-    assert _fence.placement(spec.sharding, leaf) == where
+    assert _programs.placement(spec.sharding, leaf) == where
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])

@@ -15,7 +15,7 @@ namespace {
 constexpr Duration kLease = 800us;
 // How long after the last progress each keeps looking, and offers its core to others. Longer
 // hides the cost of waking up from more transfers; shorter wastes less processor time.
-constexpr Duration kCallerSpin = 2ms;
+constexpr Duration kCallerSpin = 200us;  // And longer for a call with many pieces.
 constexpr Duration kThreadSpin = 100us;
 constexpr Duration kPacedSpin = 40us;
 // A sleeper lets a socket's data pile up for this long, rather than wake for every packet.
@@ -162,7 +162,7 @@ void Engine::Drive(Lock& lock, Time deadline, Time active, const std::function<b
     if (done() || now >= deadline) return;
     if (now > active + kCallerPatience) notices_.Announce(ledger_.has_reports());
     Time last = std::max(active, last_progress_);
-    if (Spin(progress, now, last + SpinTime(kCallerSpin))) continue;
+    if (Spin(progress, now, last + SpinTime(kCallerSpin + 3 * patience_))) continue;
     if (now >= last + kCallerPatience || caller_bed_.taken) return driving.Resign();
     Sleep(lock, caller_bed_, std::min(deadline, last + kCallerPatience));
   }

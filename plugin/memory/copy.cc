@@ -75,14 +75,11 @@ void BulkCopy(char* out, const char* in, size_t bytes) {
 
 void FinishBulkCopies() { _mm_sfence(); }
 
-__attribute__((target("prfchw"))) void PrefetchToWrite(char* line) { __builtin_prefetch(line, 1); }
-
 #else
 
 void SharedCopy(char* out, const char* in, size_t bytes) { std::memcpy(out, in, bytes); }
 void BulkCopy(char* out, const char* in, size_t bytes) { std::memcpy(out, in, bytes); }
 void FinishBulkCopies() {}
-void PrefetchToWrite(char* line) { __builtin_prefetch(line, 1); }
 
 #endif
 

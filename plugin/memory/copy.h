@@ -22,7 +22,4 @@ void SharedCopy(char* out, const char* in, size_t bytes);
 void BulkCopy(char* out, const char* in, size_t bytes);
 void FinishBulkCopies();
 
-// Starts to take this cache line from the other cores.
-void PrefetchToWrite(char* line);
-
 }  // namespace xhost

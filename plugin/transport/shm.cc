@@ -21,9 +21,6 @@ namespace {
 constexpr size_t kRingBytes = 4 << 20;
 // Published at a time. Smaller slices overlap the two copies sooner, at more cost per byte.
 constexpr size_t kRingSlice = 128 << 10;
-// A small message's time goes into cache misses, which both ends start early. More of this serves
-// larger messages, and takes more lines from a reader that is still near them.
-constexpr size_t kPrefetchedBytes = 2 << 10;
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL;
 
 constexpr Stream::Traits kRingTraits{
@@ -77,12 +74,7 @@ class SharedRings::RingStream final : public Stream {
   const Traits& traits() const override { return kRingTraits; }
 
   size_t Readable() override {
-    if (size_t known = filled_; known < kRingSlice) {
-      filled_ = Checked(in_.written.load() - read_);
-      for (size_t at = known; at < std::min(filled_, kPrefetchedBytes); at += kCacheLine) {
-        __builtin_prefetch(in_.bytes + (read_ + at) % kRingBytes);
-      }
-    }
+    if (filled_ < kRingSlice) filled_ = Checked(in_.written.load() - read_);
     return filled_ == 0 && (ended_ || corrupt_) ? 1 : std::min(filled_, kRingSlice);
   }
 
@@ -110,10 +102,6 @@ class SharedRings::RingStream final : public Stream {
     filler_.Finish();
     room_ -= count;
     Publish(out_.written, written_ += count, out_.reader_sleeps);
-    prefetched_ = std::max(prefetched_, written_ + kCacheLine);
-    for (; prefetched_ < written_ + std::min(room_, kPrefetchedBytes); prefetched_ += kCacheLine) {
-      PrefetchToWrite(out_.bytes + prefetched_ % kRingBytes);
-    }
     return count;
   }
 
@@ -153,7 +141,6 @@ class SharedRings::RingStream final : public Stream {
   Ring& in_;
   RingFiller filler_;
   uint64_t written_ = 0;
-  uint64_t prefetched_ = 0;
   uint64_t read_ = 0;
   size_t filled_ = 0;  // Both are lower bounds, which spares reading the peer's cache lines.
   size_t room_ = 0;

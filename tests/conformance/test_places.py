@@ -57,6 +57,16 @@ def test_its_shape_follows_convert_and_src_index(pair):
 
 
 @over("shm")
+def test_many_leaves_of_one_type_each_get_memory_of_their_own(pair):
+    @pair.run
+    def _(me):
+        values = [pattern(8, seed=seed) for seed in range(35)]
+        result = jax_xhost.transfer(me.array(values, 0), me.device(1))
+        assert len(set(map(id, result))) == len(values)
+        if me.rank == 1:
+            assert_equal(result, values)
+
+
 def test_a_place_that_fits_no_source_is_refused(pair):
     @pair.run
     def _(me):

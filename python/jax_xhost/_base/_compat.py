@@ -86,6 +86,11 @@ def new_handle(shard: Any) -> Any:
     return ArrayImpl(aval, shard.sharding, [shard], committed=True, _skip_checks=True)
 
 
+def another_without_shards(array: Any) -> Any:
+    """A new object for an array of which this process holds nothing, without the public checks."""
+    return ArrayImpl(array.aval, array.sharding, [], committed=True, _skip_checks=True)
+
+
 def key_data(keys: Any) -> Any:
     """The plain array inside an array of typed PRNG keys: the same object, not a copy."""
     return keys._base_array

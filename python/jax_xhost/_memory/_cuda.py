@@ -11,7 +11,7 @@ import jax
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
-from jax_xhost._memory import _fence, _packing
+from jax_xhost._memory import _allocation, _fence, _packing
 from jax_xhost._memory._backend import Core, Rehearsal, Terms
 from jax_xhost._memory._boxes import Box
 from jax_xhost._memory._destinations import Destinations, Exposed
@@ -217,7 +217,12 @@ class _Destinations(Destinations):
                     if box is None:
                         addresses.append(_NOWHERE)
                     else:
-                        add(_fence.allocate_like(shards[place], box.packed_size()), i, place, box)
+                        add(
+                            _allocation.allocate_like(shards[place], box.packed_size()),
+                            i,
+                            place,
+                            box,
+                        )
         exposed = addresses, streams.dependencies()
         if not self._exposed:  # A signal handler that waits for the transfer may have come first.
             self._exposed, self._filled, self._accumulate = exposed, filled, plan.accumulate
@@ -260,7 +265,7 @@ class _Destinations(Destinations):
 def _warm_up(core: Core, tree: Tree, leaves: list[Any]) -> None:
     _prepare(core)
     # A program's first run loads its kernels, and that may wait for a receive that is pending.
-    _fence.run_allocators(tree)
+    _allocation.run_allocators(tree)
     # The hand-back of destinations that are received into directly has no kernel to load.
     shards = []
     for i in tree.side.held:

@@ -4,7 +4,7 @@ import time
 
 from jax_xhost import _native
 from jax_xhost._base import _abi
-from jax_xhost._memory import _chunks, _fence, _stage_warm_up
+from jax_xhost._memory import _allocation, _chunks, _stage_warm_up
 from jax_xhost._memory._arrivals import DeviceArrivals
 from jax_xhost._memory._backend import CallMemory, Rehearsal, Sources, Terms, Wait
 from jax_xhost._memory._destinations import Destinations, Exposed
@@ -114,7 +114,7 @@ class StagedMemory(DeviceMemory):
 
     @classmethod
     def warm_up(cls, terms: Terms, call: Rehearsal) -> None:
-        _fence.run_allocators(call.dst.tree)
+        _allocation.run_allocators(call.dst.tree)
         if call.planned:
             _stage_warm_up.compile_programs(
                 call.planned, call.src, call.batches, call.dst, terms.budget

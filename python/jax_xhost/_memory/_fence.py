@@ -13,34 +13,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Format
 
 from jax_xhost._base import _compat
 from jax_xhost._memory._aliasing import Ties
+from jax_xhost._memory._allocation import allocators
 from jax_xhost._memory._held import Held
-from jax_xhost._tree import _placement
-from jax_xhost._tree._leaf import Leaf
-from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, ArrayType, Tree
+from jax_xhost._memory._programs import MAX_PROGRAMS, placement
+from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, Tree
 
 # Compile time grows faster than the number of operands; each program costs about 6 µs to call.
 BATCH = 128
-# Of each kind. A compiled program takes about 300 KiB, and 10 ms or more to compile again.
-MAX_PROGRAMS = 256
 
 reallocated = 0
-
-
-def placement(sharding: Any, leaf: Leaf) -> Any:
-    """What to pass as `out_shardings` to keep an array as it lies."""
-    return sharding if leaf.layout is None else Format(leaf.layout, sharding)
 
 
 def _placement_of(tree: Tree, i: int) -> Any:
     return placement(tree.types[i].sharding, tree.side.leaves[i])
 
 
-# JAX keeps all that it has compiled for a function for as long as that function lives. So each of
-# these programs is a function of its own, for one list of types, and is freed when it is dropped.
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _fence_program(where: Any, types: tuple[str, ...]) -> Any:
     def jax_xhost_fence(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -57,60 +47,10 @@ def _copy_program(where: Any, types: tuple[str, ...]) -> Any:
     return jax.jit(jax_xhost_copy, out_shardings=where)
 
 
-@functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _zeros_program(shape: tuple[int, ...], dtype: Any, where: Any) -> Callable[[], Any]:
-    def jax_xhost_reserve() -> Any:
-        if _placement.is_key_dtype(dtype):
-            return _compat.wrap_keys(jnp.zeros(shape, jnp.uint32), dtype)
-        return jnp.zeros(shape, dtype)
-
-    return jax.jit(jax_xhost_reserve, out_shardings=where)
-
-
-def allocator(tree: Tree, i: int) -> Callable[[], Any]:
-    """A function that allocates the tree's leaf `i`, which is a spec. Its type is never weak."""
-    leaf, spec = tree.side.leaves[i], tree.types[i]
-    program: Callable[[], Any]
-    if leaf.devices and leaf.platform != "cpu" and not spec.sharding.is_fully_addressable:
-        program = functools.partial(_zeros_shard_by_shard, leaf, spec)
-    elif leaf.devices:
-        program = _zeros_program(leaf.shape, spec.dtype, _placement_of(tree, i))
-    else:
-        shape, make = leaf.shape[: leaf.ndim], jax.make_array_from_single_device_arrays
-        program = functools.partial(make, shape, spec.sharding, [], dtype=spec.dtype)
-    return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
-
-
-def _zeros_shard_by_shard(leaf: Leaf, spec: ArrayType) -> Any:
-    """A TPU slice halts unless its processes launch the programs that span them in one order. The
-    worker that allocates for a receive without a template keeps no such order."""
-    shape, shards = leaf.shape[: leaf.ndim], []
-    for device in _compat.local_devices(spec.sharding):
-        own = jax.sharding.make_single_device_sharding(
-            device, memory_kind=spec.sharding.memory_kind
-        )
-        shards.append(_zeros_program(leaf.shard_shape, spec.dtype, placement(own, leaf))())
-    return jax.make_array_from_single_device_arrays(shape, spec.sharding, shards)
-
-
-def run_allocators(tree: Tree) -> None:
-    """Allocates and drops one spec of each kind, which compiles and loads its program."""
-    specs = {tree.side.leaves[i]: i for i in tree.side.held if tree.kinds[i] is SPEC}
-    for i in specs.values():
-        allocator(tree, i)()
-
-
-def allocate_like(shard: Any, size: int) -> Any:
-    """A flat array of the shard's dtype, on its device."""
-    return _compat.call_plainly(
-        _zeros_program((size,), shard.dtype, shard.sharding), shard.dtype.itemsize >= 8
-    )
-
-
 def copies(tree: Tree, leaves: list[Any]) -> list[Any]:
     """Plain copies of the leaves that are held, laid out as they are. It waits for nothing."""
     arrays: list[Any] = [None] * len(leaves)
-    for program, members in _programs_for(tree, tree.side.held, _copy_program):
+    for program, members in _copy_programs(tree):
         originals = [tree.plain(leaves, i) for i in members]
         made = _compat.call_plainly(program, tree.side.wide, originals)
         for i, array in zip(members, made, strict=True):
@@ -123,6 +63,11 @@ class _Batch(NamedTuple):
 
     program: Any
     members: list[int]
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _copy_programs(tree: Tree) -> list[_Batch]:
+    return _programs_for(tree, tree.side.held, _copy_program)
 
 
 def _programs_for(
@@ -174,14 +119,13 @@ class Fence:
         fenced = [i for i in held if tree.kinds[i] is ARRAY and i not in tied]
         self._batches = _programs_for(tree, fenced, _fence_program)
         self._slots = [i for i, kind in enumerate(tree.kinds) if kind is SLOT]
-        self._allocators = {
-            i: allocator(tree, i) for i, kind in enumerate(tree.kinds) if kind is SPEC
-        }
+        self._allocators = allocators(tree)
         self._held_keys = [i for i in held if i in tree.key_dtypes and i not in tied]
         self._on_cpu = tree.side.platform == "cpu"
         # Once these leaves are ready, all are: the results of one program are ready together.
         self.awaited = [batch.members[0] for batch in self._batches]
-        self.awaited += [i for i in held if tree.kinds[i] is not ARRAY]
+        others = self._slots + [allocator.members[0] for allocator in self._allocators]
+        self.awaited += [i for i in others if tree.side.leaves[i].devices]
         # Our programs give committed arrays, and may lose a weak type.
         self._labels = {
             i: (own.weak_type, own.committed or commits)
@@ -214,8 +158,9 @@ class Fence:
     def _launch(self, leaves: list[Any]) -> list[Any]:
         tree, arrays = self._tree, leaves.copy()
         # Allocating can fail, so it comes before anything is consumed.
-        for i, allocate in self._allocators.items():
-            arrays[i] = allocate()
+        for allocate, members in self._allocators:
+            for i, array in zip(members, allocate(), strict=False):
+                arrays[i] = array
         for i in self._slots:
             arrays[i] = leaves[i]._array
         for i in self._held_keys:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xhost._base import _compat
-from jax_xhost._memory import _boxes, _fence
+from jax_xhost._memory import _boxes, _programs
 from jax_xhost._memory._boxes import Box, Form
 from jax_xhost._tree._leaf import Leaf
 
@@ -87,7 +87,7 @@ def unpack(targets: Sequence[Target], add: bool) -> Launch:
     operands, positions, values = [], [], []
     for shard, leaf, writes in targets:
         forms = tuple(box.form(shard.shape) for box, _ in writes)
-        operands.append(_Operand.of(shard, forms, _fence.placement(shard.sharding, leaf)))
+        operands.append(_Operand.of(shard, forms, _programs.placement(shard.sharding, leaf)))
         positions.append([box.position(shard.shape, index_type) for box, _ in writes])
         values.append([packed for _, packed in writes])
     return Launch(_unpack_program(tuple(operands), add), shards, (positions, values), wide)
@@ -145,7 +145,7 @@ def _jit(function: Any, device: Any, add: bool = False, **options: Any) -> Any:
 
 
 # As in `_fence`, each program is a function of its own, so that dropping it frees what JAX keeps.
-@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+@functools.lru_cache(maxsize=_programs.MAX_PROGRAMS)
 def _pack_program(operands: tuple[_Operand, ...]) -> Any:
     def jax_xhost_pack(shards: list[Any], positions: list[Any]) -> list[Any]:
         return [
@@ -158,7 +158,7 @@ def _pack_program(operands: tuple[_Operand, ...]) -> Any:
     return _jit(jax_xhost_pack, device, out_shardings=own_memory)
 
 
-@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+@functools.lru_cache(maxsize=_programs.MAX_PROGRAMS)
 def _copy_program(operands: tuple[_Operand, ...]) -> Any:
     def jax_xhost_keep(shards: list[Any], positions: list[Any]) -> list[Any]:
         return [
@@ -169,7 +169,7 @@ def _copy_program(operands: tuple[_Operand, ...]) -> Any:
     return _jit(jax_xhost_keep, operands[0].device, out_shardings=operands[0].sharding)
 
 
-@functools.lru_cache(maxsize=_fence.MAX_PROGRAMS)
+@functools.lru_cache(maxsize=_programs.MAX_PROGRAMS)
 def _unpack_program(operands: tuple[_Operand, ...], add: bool) -> Any:
     def jax_xhost_unpack(shards: list[Any], positions: list[Any], values: list[Any]) -> Any:
         results = []

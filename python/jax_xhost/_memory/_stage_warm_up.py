@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_xhost._base import _compat
-from jax_xhost._memory import _chunks, _fence, _packing
+from jax_xhost._memory import _chunks, _packing, _programs
 from jax_xhost._memory._chunks import Chunk
 from jax_xhost._memory._held import Held
 from jax_xhost._memory._outflow import pack_launches
@@ -54,7 +54,7 @@ def _shard_types(tree: Tree, i: int, own_layout: bool = True) -> list[Any]:
     for device in _compat.local_devices(own.sharding):
         sharding = jax.sharding.make_single_device_sharding(device)
         sharding = sharding.with_memory_kind(own.sharding.memory_kind)
-        where = _fence.placement(sharding, leaf) if own_layout else sharding
+        where = _programs.placement(sharding, leaf) if own_layout else sharding
         types.append(jax.ShapeDtypeStruct(leaf.shard_shape, dtype, sharding=where))
     return types
 

@@ -7,8 +7,9 @@ from jax_xhost._base import _compat, _settings
 from jax_xhost._memory import _backends, _held
 from jax_xhost._memory._aliasing import Ties
 from jax_xhost._memory._destinations import Destinations
-from jax_xhost._memory._fence import MAX_PROGRAMS, Fence
+from jax_xhost._memory._fence import Fence
 from jax_xhost._memory._held import Held
+from jax_xhost._memory._programs import MAX_PROGRAMS
 from jax_xhost._runtime._session import reap_all
 from jax_xhost._tree import _trees
 from jax_xhost._tree._flatten import flatten, signature

@@ -41,7 +41,9 @@ def signature(leaf: Any) -> tuple[Any, ...] | None:
 
 
 def _is_constant(leaf: Any) -> bool:
-    return type(leaf) is jax.ShapeDtypeStruct and not _compat.follows_current_mesh(leaf)
+    if type(leaf) is jax.ShapeDtypeStruct:
+        return not _compat.follows_current_mesh(leaf)
+    return isinstance(leaf, jax.sharding.Sharding | jax.Device)
 
 
 _caches: dict[str, "_native.TreeCache[Tree]"] = {
