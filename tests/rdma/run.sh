@@ -27,8 +27,11 @@ if [[ ! -e $work/kernel/.unpacked ]]; then
 fi
 version=$(ls "$work/kernel/lib/modules")
 
-"${CXX:-g++}" -std=c++20 -Iplugin -Iplugin/include -o "$work/keys" tests/rdma/keys.cc \
-  plugin/{base/{fd,text},net/address,transport/rdma/{fabric,providers}}.cc -ldl
+compile() { "${CXX:-g++}" -std=c++20 -Iplugin -Iplugin/include "$@"; }
+compile -r -o "$work/fabric.o" plugin/{base/{fd,text},net/address,transport/rdma/{fabric,providers}}.cc
+for program in keys closing; do
+  compile -o "$work/$program" "tests/rdma/$program.cc" "$work/fabric.o" -ldl
+done
 
 root=$work/initramfs
 rm -rf "$root" && mkdir -p "$root"/{bin,host,modules}
@@ -45,6 +48,7 @@ set -e
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/dev/shm TMPDIR=/dev/shm
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 export FI_UNIVERSE_SIZE=64  # Soft-RoCE's queues are too short for the default.
+export MALLOC_PERTURB_=165  # Freed memory is overwritten, so that using it crashes.
 ulimit -l unlimited
 ip link set lo up
 ip link add d0 type dummy
@@ -53,6 +57,7 @@ ip link set d0 up
 rdma link add rxe0 type rxe netdev d0
 cd ${PWD@Q}
 for provider in verbs tcp; do FI_PROVIDER=\$provider build/rdma/keys; done
+FI_PROVIDER=verbs build/rdma/closing
 ${python@Q} -m pytest -p no:cacheprovider --color=no -v -s tests/rdma/verbs.py ${*@Q}
 END
 cat >"$root/init" <<'END'
