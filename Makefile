@@ -6,13 +6,15 @@ JAX ?= jax
 ABI_DIR ?= build/abi
 WERROR ?= OFF
 JOBS ?= 2
+COMPILE_JAX ?= 0.12
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+COMPILE_DIR := $(abspath build/compile-$(COMPILE_JAX))
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-bindings test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
+.PHONY: demo test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -46,6 +48,11 @@ test-install: dev
 
 test-cpp:
 	tests/cpp/run.sh asan tsan
+
+# Needs Python 3.12 or later. It brings its own JAX, whose version must be the CUDA plugin's.
+test-compile: dev $(COMPILE_DIR)/.installed
+	PYTHONPATH=$(COMPILE_DIR)/jax XHOST_COMPILE_CUDA=$(COMPILE_DIR)/cuda \
+	  $(BIN)/python -m pytest -s tests/compile/check.py $(ARGS)
 
 test-bindings: dev
 	PYTHON=$(BIN)/python tests/cpp/run.sh bindings
@@ -92,4 +99,11 @@ $(VENV)/.tools: $(VENV)/.created requirements-dev.txt
 $(ABI_DIR)/.installed: requirements-abi.txt | $(VENV)/.created
 	rm -rf $(ABI_DIR)
 	$(PIP) --no-deps --target $(ABI_DIR) -r $<
+	touch $@
+
+$(COMPILE_DIR)/.installed: tests/compile/requirements-$(COMPILE_JAX).txt | $(VENV)/.created
+	rm -rf $(COMPILE_DIR)
+	$(PIP) --no-deps --target $(COMPILE_DIR)/jax -c $< jax jaxlib
+	$(PIP) --no-deps --target $(COMPILE_DIR)/cuda -c $< jax-cuda13-pjrt jax-cuda13-plugin \
+	  nvidia-cuda-nvcc nvidia-nvvm
 	touch $@

@@ -28,10 +28,11 @@ def all_stages(simulate, pytest_arguments):
     python = [sys.executable, "-m"]
     direct = "nccl" if simulate else "cuda"
 
-    def tests(name, seconds, route, *paths):
+    def tests(name, seconds, route, *paths, shown=False):
         options = ["-v", "--maxfail=3", "-p", "no:cacheprovider", f"--transport={route}"]
         paths = [f"tests/{path}" for path in paths]
-        return Stage(name, seconds, [*python, "pytest", *options, *paths, *pytest_arguments])
+        command = [*python, "pytest", *options, *["-s"] * shown, *paths, *pytest_arguments]
+        return Stage(name, seconds, command, shown=shown)
 
     def timing(name, *arguments):
         return Stage(name, 60, [*python, "gpu.timing", *arguments], shown=True)
@@ -40,7 +41,7 @@ def all_stages(simulate, pytest_arguments):
     values = "conformance/test_values.py"
     smoke = f"{values}::test_an_array_arrives_in_place_over_the_expected_transport"
     basics = (values, "gpu/test_layouts.py")
-    killed = "gpu/test_killed_peer.py"
+    killed, staged = "gpu/test_killed_peer.py", "gpu/test_staged_calls.py"
     platform = "cpu" if simulate else "cuda"
     return [
         Stage("build", 240, [*python, "pip", *build.split(), f"--target={SITE}"], essential=True),
@@ -48,6 +49,14 @@ def all_stages(simulate, pytest_arguments):
         tests("values", 90, direct, values, "gpu/test_layouts.py::test_a_narrow_type"),
         tests("staging", 90, f"{direct}-staged", *basics),
         tests("gpu-to-cpu", 90, f"{direct}-cpu", *basics),
+        tests("host-memory", 60, f"{direct}-staged", f"{staged}::test_host_memory"),
+        tests(
+            "busy",
+            60,
+            f"{direct}-staged",
+            f"{staged}::test_a_model_between_busy_devices",
+            shown=True,
+        ),
         tests("strided", 70, direct, "gpu/test_layouts.py::test_strided_pieces"),
         timing("timing", direct, "xhost"),
         timing("timing-staged", f"{direct}-staged", "xhost"),

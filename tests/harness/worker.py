@@ -85,6 +85,10 @@ def main():
         import sim
 
         sim.install()
+    if folder := os.environ.get("XHOST_TEST_CAPTURE"):
+        from compile import capture
+
+        capture.install(folder)
     me = Member(setup["rank"], setup["jobs"], setup["host"], connection)
     with jitter.random_pauses() if os.environ.get("XHOST_TEST_JITTER") else nullcontext():
         _serve(me, connection)

@@ -1,0 +1,1 @@
+"""The compile check: `make test-compile`. check.py explains it."""
