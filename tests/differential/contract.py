@@ -198,6 +198,7 @@ def _tie_faults(call, leaf, owner):
     if ours.written is None and ours.read is not None:
         _require(len(ours.read) == len(theirs.read), "the shapes differ")
     if call.source_owner(leaf.part) != call.source_owner(owner.part):
+        _require(() not in (ours.read, ours.written), "only leaves whose bytes move are compared")
         yield Fault(ValueError, "", "either")
     if ours.written != theirs.written:
         yield Fault(ValueError, "[Tt]ied", "receiver")
