@@ -10,7 +10,7 @@ STAGED = 8
 # JaxXhost_DependencyKind
 SEND_AFTER_STREAM, RECEIVE_AFTER_STREAM = 2, 3
 
-# JaxXhost_Stage
+# JaxXhost_Stage: the milestones of a call, which the header explains
 ENDED, RECEIVED, ENQUEUED, RELEASED, MET, AWAITED, AGREED, DRAINED = range(8)
 UNLESS_MET = 0x100
 

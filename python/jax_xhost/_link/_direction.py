@@ -93,7 +93,7 @@ class _LinkCall(PreparedCall):
         ours = self._described(call)
         return self._announcement if ours is self._ours else _description.encode(ours, self._speaks)
 
-    def listener(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
+    def planner(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
         ours = self._described(call)
         return self._hear if ours is self._ours else functools.partial(self._direction.hear, ours)
 

@@ -4,11 +4,11 @@ A backend is a subclass of `CallMemory`. One instance holds the memory of one ca
 
 1. `borrow` the sources, batch by batch. A plain call has one batch.
 2. `claim` the destinations.
-3. `bind` both to the call's turn in the core, once there is a plan.
+3. `bind` both to the call's turn in the core, once there is a plan and it `is_ready`.
 
-To add a backend, write a `Sources` and a `Destinations` for its memory. Make them in a subclass of
-`CallMemory`, or of `DeviceMemory` if the core cannot address that memory, and have
-`_backends.choose` return it.
+For new memory that the host can address, copy `_cpu.py`: write a `Sources` that keeps the arrays
+intact, and a `CallMemory` with the abstract methods and the two class variables. Have
+`_backends.choose` return it. `recycle` uses no backend, so the plain `Fence` must suit that memory.
 """
 
 import abc
@@ -32,12 +32,12 @@ from jax_xhost._tree._leaf import subset
 from jax_xhost._tree._tiling import Place
 from jax_xhost._tree._trees import Tree
 
-# Waits so many seconds for a stage of the call: True, False if it has not come, or the failure.
+# Waits so many seconds for a milestone of the call: True, False if it has not come, or the failure.
 Wait: TypeAlias = Callable[[int, float], bool | _native.Failure]
 
 
 class Core(Protocol):
-    """What a backend needs of a session."""
+    """What a backend needs of the Python `Session`, through which it reaches the core."""
 
     native: _native.Session
     here: Place
@@ -156,11 +156,13 @@ class CallMemory(abc.ABC):
         """Adds the host leaves to the destinations that have been claimed."""
         return DeviceArrivals(held, claimed, self._claim)
 
+    @abc.abstractmethod
     def is_ready(self) -> bool:
-        """Whether it can be bound. Memory that the core orders behind its readers always can."""
-        return True
+        """Whether it can be bound. The core writes host memory at once, so that is only when
+        earlier computations have finished with the destinations."""
 
-    def wait_until_ready(self) -> None:  # noqa: B027
+    @abc.abstractmethod
+    def wait_until_ready(self) -> None:
         """Raises if a computation that makes a destination has failed. Call it before `bind`."""
 
     @property
@@ -198,7 +200,7 @@ class CallMemory(abc.ABC):
             (written, after_fence), ties = destinations.expose(planned), destinations.ties
             if after_fence:
                 streams = *streams, *after_fence
-        self._planned, (selections, claims) = planned, planned.pages
+        self._planned, (selections, to_compare) = planned, planned.pages
         self._event.bind(
             timeout,
             self._terms.marks,
@@ -206,7 +208,7 @@ class CallMemory(abc.ABC):
             read,
             written,
             selections,
-            claims,
+            to_compare,
             self.source_ties,
             ties,
             streams,

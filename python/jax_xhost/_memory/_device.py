@@ -1,4 +1,4 @@
-"""The backend for memory that the core cannot address, which is staged through host buffers."""
+"""The backends' common part for device memory, which NCCL carries or which is staged."""
 
 import time
 
@@ -15,7 +15,7 @@ from jax_xhost._memory._stage import Stage
 from jax_xhost._plan._halves import Planned
 from jax_xhost._tree._description import Description
 
-_DRAIN_POLL = 0.002  # Seconds between looks at whether a stage has read its sources.
+_DRAIN_POLL = 0.002  # Seconds between looks at whether a `Stage` has read its sources.
 
 
 class DeviceMemory(CallMemory):
@@ -41,6 +41,12 @@ class DeviceMemory(CallMemory):
     def claim(self, held: Held, fence: Fence) -> None:
         check_not_lent(held)
         super().claim(held, fence)
+
+    def is_ready(self) -> bool:
+        return True  # The device orders what writes the destinations behind their readers.
+
+    def wait_until_ready(self) -> None:
+        pass
 
     def bind(self, planned: Planned, timeout: float, if_peer_side: bytes = b"") -> None:
         if planned.plan.cuda:

@@ -23,7 +23,10 @@ def abandon(turn: Turn, error: BaseException) -> None:
 
 
 class Feed:
-    """One thread makes and borrows the batches. Any may supply them, once the call is bound."""
+    """The caller makes the batches, and borrows them unless it leaves that to a worker.
+
+    Any thread may supply them, once the call is bound.
+    """
 
     def __init__(self, turn: Turn, memory: CallMemory, src: Held, stream: Stream) -> None:
         """Borrows the first batch: the leaves that exist already."""

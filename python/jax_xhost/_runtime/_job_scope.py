@@ -90,7 +90,7 @@ class _JobCall(PreparedCall):
         """All processes must say the same, but one may say more. That one adds its manifest."""
         return b"\n" + call.manifest if self._speaks else b"\n"
 
-    def listener(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
+    def planner(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
         listens = self.holds_destinations and not self._speaks
         sent, received = self.sent(call), self.received(call)
         assert sent and received

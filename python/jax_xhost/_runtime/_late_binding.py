@@ -36,7 +36,7 @@ class LateBinding:
         timeout: float,
         remember: Callable[[Heard], None],
     ) -> None:
-        """Unless the `plan` is known, it is a function as from `PreparedCall.listener`."""
+        """Unless the `plan` is known, it is a function as from `PreparedCall.planner`."""
         self._event, self._memory, self._timeout = turn.event, memory, timeout
         self._plan, self._remember = plan, remember
         # It is reentrant, since a signal handler may wait for the transfer that it has interrupted.

@@ -1,7 +1,8 @@
 """A prepared call: all the work that calls with one signature share, and the steps that each takes.
 
-Preparing is slow and happens once: it checks the two sides, chooses a backend, and makes the plan
-and the fence. `PreparedCall.start` then serves the first such call and the thousandth alike.
+Preparing is slow and happens once: it checks the sides, chooses a backend and, inside a job, makes
+the plan. `PreparedCall.start` then serves the first such call and the thousandth alike. A fence
+depends on which destinations are tied, so it is made when a call first has those ties.
 """
 
 import abc
@@ -72,14 +73,17 @@ class PreparedCall(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, call: Call) -> Planned | None:
-        """The call's plan, or None if that takes word from the peers. Then these three serve."""
+        """The call's plan, or None if that takes word from the peers.
+
+        The next three methods serve a call that takes its turn before it has a plan or memory.
+        """
 
     @abc.abstractmethod
     def announce(self, call: Call) -> bytes:
         """What the peers need to hear of this call."""
 
     @abc.abstractmethod
-    def listener(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
+    def planner(self, call: Call) -> Callable[[bytes], Callable[[bool], Planned]]:
         """A function that reads what the peers announce. It holds none of the call's arrays.
 
         That raises if they break the protocol, and otherwise returns a function that plans, given
@@ -102,12 +106,15 @@ class PreparedCall(abc.ABC):
             return self._dst.of_call(call.dst_rows, b"")
         return self._dst
 
-    def start(self, turn: Turn, call: Call, timeout: float) -> None:
-        """Borrows the sources, claims the destinations, and binds both to the turn."""
+    def start(self, turn: Turn, call: Call, timeout: float, blocks: bool = False) -> None:
+        """Borrows the sources, claims the destinations, and binds both to the turn.
+
+        With `blocks`, the caller is going to wait for the result anyway.
+        """
         planned, stream = self.plan(call), call.stream
         announcement = b"" if planned else self.announce(call)
         # A call that only receives leaves it to a worker to wait for the device.
-        waits = bool(turn.waiters or stream) or self._holds_sources
+        waits = blocks or self._holds_sources or stream is not None
         src, dst = self._locate(call, waits)
         memory = self._backend(self._terms, turn.event, self.sent(call), planned)
 
@@ -132,7 +139,7 @@ class PreparedCall(abc.ABC):
         if planned and ready:
             memory.bind(planned, timeout)
         else:
-            plan = planned or self.listener(call)
+            plan = planned or self.planner(call)
             binding = LateBinding(turn, memory, plan, timeout, self._remember)
             take_turn = self._turn_taker(turn, call, announcement, timeout)
             binding.begin(take_turn, self._latest if ready else None)

@@ -32,13 +32,13 @@ def start(
     """`caller` is the user's frame. With `blocks`, the user is going to wait for the result."""
     session, call = scope.session, None
     turn = Turn(session, b"" if tag is None else _settings.parse_tag(tag), caller, True)
-    turn.waiters = blocks
+    turn.waiters = 1 if blocks else 0
     try:
         timeout = _settings.timeout_or_default(timeout)
         reap_all()  # A source whose send has ended is no longer lent.
         call = read_call(scope, arrays, dsts, options)
         prepared = session.prepare(call.signature)
-        prepared.start(turn, call, timeout)
+        prepared.start(turn, call, timeout, blocks)
     except BaseException as error:
         if call and call.stream and turn.state is not STARTING and turn.event.started:
             _abandon_stream(turn, call, error)

@@ -21,11 +21,14 @@ from jax_xhost._runtime._session import Session, numbers
 
 
 class State(enum.Enum):
-    """What a turn still needs from Python. It goes through these in order, and may skip some."""
+    """What a turn still needs from Python. It begins in the first state and ends in the last.
+
+    `keep` makes it MOVING. `bind_later` makes it UNBOUND instead, until the core has its memory.
+    """
 
     STARTING = enum.auto()  # The caller is still gathering its memory.
     UNBOUND = enum.auto()  # It must be bound once it has a plan, and its destinations are free.
-    MOVING = enum.auto()  # It must be released once the core has ended it.
+    MOVING = enum.auto()  # The core may use its memory, until it has ended the call.
     RELEASED = enum.auto()  # Its sources are the user's again, and any failure is recorded.
 
 
@@ -83,9 +86,9 @@ class Turn:
         self._bind_if_possible, self.state = bind_if_possible, UNBOUND
 
     def wait(self, stage: int, seconds: float = math.inf) -> bool | Failure:
-        """Whether the stage came in time, or else the call's failure.
+        """Whether the milestone `stage` came in time, or else the call's failure.
 
-        Meanwhile it binds the calls that are ready for it, which spares them a thread hop.
+        Meanwhile it advances any call of the session that needs Python, which spares a thread hop.
         """
         deadline = time.monotonic() + seconds
         while (outcome := self.event.wait(stage | _abi.UNLESS_MET, seconds)) is False:
