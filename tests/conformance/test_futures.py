@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import jax
+import numpy as np
 import pytest
 
 import jax_xhost
@@ -204,6 +205,59 @@ def test_a_receive_returns_while_a_computation_uses_its_destination(pair, use):
 
         while_computing(me, attempt)
         assert jax_xhost.stats()["reallocated"] == 0
+
+
+def test_a_receive_returns_at_once_though_numpy_can_see_one_of_its_destinations(pair):
+    @pair.run
+    def _(me):
+        def attempt(steps):
+            src, dst = me.array([VALUES] * 2, 0), me.array([VALUES + 1] * 2, 1)
+            if me.rank == 0:
+                return me.start(src, dst).wait()
+            view, step = np.asarray(dst[0]), slow_copy(dst[1], steps)
+            before = jax_xhost.stats()["reallocated"]
+            transfer = me.start(src, dst)
+            returned = not step.is_ready()
+            assert dst[0].is_deleted()
+            assert_equal([*transfer.result(), step], [VALUES, VALUES, VALUES + 1])
+            assert (view == VALUES + 1).all() and jax_xhost.stats()["reallocated"] == before + 1
+            return returned
+
+        while_computing(me, attempt)
+
+
+def test_two_handles_on_an_array_that_is_being_computed_are_a_tie(pair):
+    @pair.run
+    def _(me):
+        for steps in 1, 1000:
+            src, dst = me.array(VALUES, 0), me.array(VALUES + 1, 1)
+            dsts = [dst, dst]
+            if me.rank == 1:
+                step = slow_copy(dst, steps)
+                make = jax.make_array_from_single_device_arrays
+                dsts = [step, make(step.shape, step.sharding, [step])]
+            result = me.transfer([src, src], dsts)
+            if me.rank == 1:
+                assert_equal(result, [VALUES, VALUES])
+
+
+@over("link")
+def test_closing_waits_for_a_matched_receive_whose_destination_is_in_use(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        src, dst = me.array(VALUES, 0), me.array(VALUES + 1, 1)
+        if me.rank == 0:
+            transfer = me.start(src, dst)
+            me.tell("sent")
+            me.move(VALUES, 1, 0, tag="behind the description").wait()
+            return transfer.wait()
+        me.hear("sent")
+        step = slow_copy(dst, 1000)
+        transfer = me.start(src, dst)
+        me.move(VALUES, 1, 0, tag="behind the description").wait()
+        me.link.close()
+        assert_equal([transfer.result(), step], [VALUES, VALUES + 1])
 
 
 @over("shm")

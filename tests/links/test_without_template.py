@@ -4,6 +4,8 @@ import collections
 import concurrent.futures
 import dataclasses
 import random
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,9 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import MIB, assert_equal, compilations, over, pattern, resources
+from harness import MIB, assert_equal, compilations, over, pattern, random_pauses, resources
 from harness.member import SECRET
+from jax_xhost._runtime._call_transfer import turn_of
 from jax_xhost._tree import _containers
 
 pytestmark = over("link")
@@ -127,6 +130,22 @@ def test_it_takes_its_place_among_receives_that_have_destinations(pair):
         assert_equal([each.result() for each in transfers], [VALUES + n for n in range(100)])
 
 
+def test_other_threads_may_look_at_it_while_it_is_being_prepared(pair):
+    @pair.run
+    def _(me):
+        with random_pauses():
+            me.start_afresh()
+            for n in range(60):
+                if me.rank == 0:
+                    me.link.send(me.array(VALUES + n, 0)).wait()
+                    continue
+                transfer = me.link.receive()
+                while not transfer.done():
+                    turn_of(transfer).advance()
+                    time.sleep(0)
+                assert_equal(transfer.result(), VALUES + n)
+
+
 def test_wrong_arguments_are_refused_at_the_call(pair):
     @pair.run
     def _(me):
@@ -161,6 +180,7 @@ def test_what_cannot_be_received_fails_both_ends_with_the_cause(pair):
         for number, (tree, sharding, words) in enumerate(
             [
                 ({"w": jnp.zeros(3)}, broken, "no rule for w"),
+                ({"w": jnp.zeros(3)}, lambda path, spec: sys.exit("no more"), "no more"),
                 ({"w": jnp.zeros(3)}, lambda path, spec: 3, "returned for leaf 'w' is of type int"),
                 ({"w": jnp.zeros(3)}, rows, "'w'.*equal shards"),
                 (deep, None, "nested more than 64 deep.*pass dsts"),

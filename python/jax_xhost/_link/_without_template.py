@@ -79,7 +79,7 @@ class _Receive:
             prepared = direction.session.prepare(call.signature)
             code = _abi.SYSTEM
             prepared.start(turn, call, timeout)
-        except Exception as error:
+        except BaseException as error:  # Not even the user's SystemExit is to end a worker.
             turn.event.fail(code, printable(f"{why}: {reason_of(error)}"))
         turn.advance()
         if turn.state is RELEASED:  # If it failed meanwhile, starting it may have listed it again.

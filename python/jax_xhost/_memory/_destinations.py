@@ -15,7 +15,7 @@ Exposed: TypeAlias = tuple[Sequence[int], Sequence[tuple[int, int, int]]]
 class Destinations:
     """Making one consumes the user's arrays. Nobody else holds their memory from then on."""
 
-    __slots__ = ("_addresses", "_arrays", "_fence", "_tree", "collect", "ties")
+    __slots__ = ("_addresses", "_arrays", "_fence", "_held", "_tree", "collect", "ties")
 
     def __init__(self, held: Held, fence: Fence) -> None:
         self._tree, self._fence, self.ties = held.tree, fence, held.ties
@@ -26,11 +26,13 @@ class Destinations:
             self._arrays, self._addresses = held.leaves, held.addresses
         else:
             self._arrays, self._addresses = fence.consume(held)
+        self._held = None if self._addresses is not None else held  # Until they are known.
 
     def expose(self, planned: Planned) -> Exposed:
         """Where the core is to write them. Asking again gives the same answer."""
-        if self._addresses is None:
-            self._addresses = self._fence.addresses(self._arrays)
+        if held := self._held:
+            self._addresses, self._held = self._fence.addresses(held, self._arrays), None
+        assert self._addresses is not None
         return self._addresses, ()
 
     def parts(self, planned: Planned) -> list[tuple[Sequence[int], "Destinations"]]:

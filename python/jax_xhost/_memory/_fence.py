@@ -138,22 +138,32 @@ class Fence:
 
         Returns:
             An array for each leaf, a plain one where it is held; and their shards' addresses, or
-            None if asking for those might wait.
+            None if asking for those might wait. Then call `addresses` when the arrays are ready.
         """
-        if self._on_cpu:
-            arrays = _compat.call_out_of_turn(self._launch, held.leaves)
-        else:
+        if not self._on_cpu:
             arrays = self._launch(held.leaves)
-        addresses = None if held.unknown or self._allocators else self.addresses(arrays)
+            return arrays, self.addresses(held, arrays)
+        arrays = _compat.call_out_of_turn(self._launch, held.leaves)
+        if all(map(_compat.is_ready, map(arrays.__getitem__, self.awaited))):
+            return arrays, self.addresses(held, arrays)
+        self._delete_originals(held)
+        return arrays, None
+
+    def addresses(self, held: Held, arrays: list[Any]) -> list[int]:
+        """Of the shards of what `consume` returned. It counts those that have moved."""
+        tree = self._tree
+        own = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
+        addresses = list(map(tree.address, tree.shards_of(own)))
         if addresses != held.addresses and self._batches:
             self._count_moves(held, arrays)
-        return arrays, addresses
+        return addresses
 
-    def addresses(self, arrays: list[Any]) -> list[int]:
-        """Of the shards of what `consume` returned."""
-        tree = self._tree
-        held = arrays if tree.all_held else list(map(arrays.__getitem__, tree.side.held))
-        return list(map(tree.address, tree.shards_of(held)))
+    def _delete_originals(self, held: Held) -> None:
+        """Some versions of JAX leave an array alive when they copy it instead of donating it."""
+        for batch in self._batches:
+            for leaf in map(held.leaves.__getitem__, batch.members):
+                if not leaf.is_deleted():
+                    leaf.delete()
 
     def _launch(self, leaves: list[Any]) -> list[Any]:
         tree, arrays = self._tree, leaves.copy()
@@ -209,5 +219,4 @@ class Fence:
             known = tree.kinds[i] is ARRAY and held.unknown.isdisjoint(before)
             if known and tree.memory_of(arrays[i]) != before:
                 reallocated += i not in tied and not leaf.empty
-                # Some versions of JAX leave an array alive when they copy it.
-                held.leaves[i].delete()
+        self._delete_originals(held)

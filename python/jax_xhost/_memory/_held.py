@@ -25,13 +25,18 @@ class Held:
 
 def locate(tree: Tree, leaves: list[Any], waits: bool = True) -> Held:
     """On CPU, a shard has no address before its computation starts. Unless this `waits`, the
-    shard's identity then stands in for its address."""
+    shard's identity then stands in for its address, if no other shard could be the same."""
     if not tree.side.held:
         return Held(tree, leaves, [], [])
     shards = tree.held_shards(leaves)
     if waits or tree.side.platform != "cpu" or all(map(_compat.is_ready, shards)):
         return Held(tree, leaves, shards, list(map(tree.address, shards)))
-    unknown = frozenset(id(shard) for shard in shards if not shard.is_ready())
+    # Two objects of one type may be handles on one buffer, which only their addresses can tell.
+    alike: dict[Any, set[int]] = {}
+    for shard in shards:
+        if not shard.is_ready():
+            alike.setdefault((shard.shape, shard.dtype, shard.device), set()).add(id(shard))
+    unknown = frozenset().union(*(ids for ids in alike.values() if len(ids) == 1))
     addresses = [id(shard) if id(shard) in unknown else tree.address(shard) for shard in shards]
     return Held(tree, leaves, shards, addresses, unknown=unknown)
 

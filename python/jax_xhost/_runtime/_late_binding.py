@@ -42,14 +42,14 @@ class LateBinding:
         # It is reentrant, since a signal handler may wait for the transfer that it has interrupted.
         self._lock = threading.RLock()
         self._abandoned = False
-        turn.bind_later(self.bind_if_possible)
 
-    def begin(self, take_turn: Callable[[], None], guess: Heard | None) -> None:
+    def begin(self, turn: Turn, take_turn: Callable[[], None], guess: Heard | None) -> None:
         """The caller's part. No other thread binds meanwhile, since the sources are safe to read
         only while the caller is here, or once they are detached."""
         event = self._event
         with self._lock:
             try:
+                turn.bind_later(self.bind_if_possible)
                 take_turn()
                 if guess:
                     self._memory.bind(guess.planned, self._timeout, guess.text)

@@ -142,7 +142,7 @@ class PreparedCall(abc.ABC):
             plan = planned or self.planner(call)
             binding = LateBinding(turn, memory, plan, timeout, self._remember)
             take_turn = self._turn_taker(turn, call, announcement, timeout)
-            binding.begin(take_turn, self._latest if ready else None)
+            binding.begin(turn, take_turn, self._latest if ready else None)
             if not ready:
                 binding.watch_device(turn)
         if feed:

@@ -148,6 +148,8 @@ class Session:
         if self.closed:
             return
         try:
+            for turn in list(self.pending.values()) if flush else ():
+                turn.catch_up()
             while flush and not self.native.flush(0.02):
                 self.reap()
         finally:

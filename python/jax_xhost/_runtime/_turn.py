@@ -116,6 +116,14 @@ class Turn:
                 memory.wait_until_ready()
             self.advance()
 
+    def catch_up(self) -> None:
+        """Before closing, which cancels the receives that are not agreed: lets one be agreed if its
+        peers have called, and only its own device was holding it back."""
+        memory = self.memory if self.state is UNBOUND else None
+        if memory and not memory.is_ready() and self.event.wait(_abi.MET, 0) is True:
+            self._wait_for_device()
+            self.wait(_abi.AGREED)
+
     def wait_until_released(self) -> None:
         """Waits until the core has let go of the memory, and leaves any error to the session."""
         self.waiters += 1

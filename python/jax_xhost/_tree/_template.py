@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 
 from jax_xhost._base import _compat
 from jax_xhost._base._errors import printable
-from jax_xhost._tree import _containers, _host, _trees
+from jax_xhost._tree import _containers, _host, _placement, _trees
 from jax_xhost._tree._description import Description
 from jax_xhost._tree._leaf import CALLABLE, name_of
 
@@ -128,7 +128,10 @@ def _bytes_on_host(destination: Any, sent: Sent) -> int:
         return sent.size
     sharding = destination.sharding
     local = [device for device in sharding.addressable_devices if device.platform == "cpu"]
-    return sent.size * len(local) // int(sharding.num_devices)  # At least; replicas take more.
+    # At least so much, since replicas take more. The peer's size need not fit the dtype it named.
+    dtype = destination.dtype
+    bits = 8 * dtype.itemsize if _placement.is_key_dtype(dtype) else _placement.stored_bits(dtype)
+    return math.prod(sent.shape) * bits // 8 * len(local) // int(sharding.num_devices)
 
 
 def check_no_dsts(dsts: Any) -> None:
