@@ -264,6 +264,17 @@ def test_staging_is_measured_in_the_steps_of_a_busy_device(tmp_path):
         assert row["steps"] >= 1  # Writing the destinations had to wait its turn.
 
 
+@pytest.mark.slow
+def test_a_servers_event_loop_is_measured_during_long_steps(tmp_path):
+    printed, [result] = bench(tmp_path, "--workloads=server")
+    *transfers, beside, alone, crowd = result["rows"]
+    assert "held, p99" in printed and len(transfers) == 4
+    for row in transfers:
+        assert row["wrong"] == 0 and row["samples"] == 20 and row["hold_p99"] > 0
+    assert beside["samples"] > alone["samples"] > 0
+    assert crowd["wrong"] == 0 and crowd["added_threads"] < 10  # XLA's pools may grow.
+
+
 def test_a_program_from_another_thread_queues_behind_the_steps():
     x = jnp.arange(8)
     program = jax.jit(lambda x: x[1:]).lower(x).compile()

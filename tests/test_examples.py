@@ -100,3 +100,11 @@ def test_gradients():
     output = launch(3, EXAMPLES / "gradients.py")
     norms = dict(re.findall(r"stage (\d) has the gradient of one process, with norm (.*)", output))
     assert sorted(norms) == ["0", "1", "2"] and all(float(norm) > 0 for norm in norms.values())
+
+
+@pytest.mark.slow
+def test_server():
+    done = python(EXAMPLES / "server.py")
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stdout + done.stderr
+    answers, versions, cancelled, free = map(int, re.findall(r"(?<![\d.:])\d+(?= )", done.stdout))
+    assert answers >= 60 and versions > 1 and cancelled > 0 and free == 4

@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from harness import IN_JOB, assert_equal, over, pointers
 from harness.arrays import place
+from harness.publishing import meet
 
 
 def import_nnx():
@@ -110,3 +112,48 @@ def test_a_state_is_converted_to_a_plain_dict_and_back(pair):
         if me.rank == 0:
             assert isinstance(result, nnx.State)
             assert_equal(result, hidden)
+
+
+@over("link")
+@pytest.mark.slow
+def test_a_job_that_knows_no_structure_fetches_a_train_state_and_has_the_same_losses(pair):
+    def body(me):
+        nnx = import_nnx()
+
+        @nnx.jit
+        def train_step(model, optimizer, tokens):
+            def loss_of(model):
+                logits = model(tokens[:-1])
+                return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+
+            loss, grads = nnx.value_and_grad(loss_of)(model)
+            optimizer.update(model, grads)
+            return loss
+
+        def train(model, optimizer, cursor, steps):
+            text, losses = np.arange(1000) ** 2 % 13, []
+            for _ in range(steps):
+                losses.append(float(train_step(model, optimizer, text[cursor[1] :][:9])))
+                cursor[1] += 9
+            return losses
+
+        def fresh(seed):
+            model = build(seed)
+            return model, nnx.Optimizer(model, optax.adamw(0.05), wrt=nnx.Param)
+
+        with meet(me) as end:
+            if me.job == 0:
+                (model, optimizer), cursor = fresh(seed=0), np.array([2, 0])
+                train(model, optimizer, cursor, steps=3)
+                state = nnx.to_pure_dict(nnx.state((model, optimizer)))
+                end.publish({"state": state, "step": 3, "cursor": cursor}, version=3)
+            else:
+                got = end.fetch().result()  # Before this job has built any model.
+                assert got["step"] == 3 and got["cursor"].tolist() == [2, 27]
+                (model, optimizer), cursor = fresh(seed=1), got["cursor"]
+                nnx.update((model, optimizer), got["state"])
+            me.barrier()
+        return train(model, optimizer, cursor, steps=4)
+
+    first, second = pair.run(body)
+    assert first == second and len(set(first)) == 4

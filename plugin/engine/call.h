@@ -17,6 +17,8 @@ struct Call;
 // disagreement leaves its destinations unchanged. But a late peer must not hold up the others'
 // channels, so it waits only this long after the first has agreed.
 inline constexpr Duration kHoldTime = 1s;
+// A call that has made no progress for this long logs a warning, and again at doubling intervals.
+inline constexpr Duration kFirstWarning = 30s;
 
 // A call's turn on one channel, or its local copies. Sends and receives share this form.
 struct Message {
@@ -94,7 +96,8 @@ struct Call {
 
   Time started;
   std::optional<Time> hold_until;
-  Failure error;  // The first.
+  Time warned_at{};  // Of a stall.
+  Failure error;     // The first.
   bool dirty = false;
   bool meeting_reported = false;
   bool failure_reported = false;

@@ -134,15 +134,56 @@ void Engine::AdvanceLocal(Call& call, Message& local) {
   local.transport->Submit(local.parcel);
 }
 
+Time Engine::LastProgress(const Message& message) {
+  if (message.direction() != Direction::kLocal && message.live())
+    return PeerOf(message.peer()).LastProgress(message);
+  return message.since;
+}
+
+// One warning for the whole call, about the message that has stood still the longest.
+void Engine::WarnIfStalled(Call& call, Time now) {
+  // An open session's calls are parts of fetches, whose warnings can say more.
+  if (!call.counted || options_.guests) return;
+  const Message* stalest = nullptr;
+  Time since = now;
+  for (const Message& message : call.messages) {
+    bool local = message.direction() == Direction::kLocal;
+    if (!message.live() || message.orphan || (local && !call.unmet)) continue;
+    bool unmatched = !message.met && message.state < Message::kDisputed;
+    if (call.timeout == kForever && unmatched) continue;  // It is meant to wait.
+    if (Time last = LastProgress(message); last < since) {
+      stalest = &message;
+      since = last;
+    }
+  }
+  // After 30, 60, 120 and so on seconds, however late it gets here.
+  Duration wait = kFirstWarning;
+  while (since + wait <= call.warned_at) wait *= 2;
+  if (since + wait <= now && wait < call.timeout) {
+    call.warned_at = now;
+    std::string text =
+        Cat("no progress for ", (now - since) / 1s, " s on the ", ledger_.Describe(*stalest));
+    if (stalest->direction() != Direction::kLocal && !PeerOf(stalest->peer()).connected()) {
+      const std::string& obstacle = PeerOf(stalest->peer()).obstacle;
+      text += ". The peer is not connected" + (obstacle.empty() ? "" : ": " + obstacle);
+    }
+    Log(JaxXhost_NoticeWarning, std::move(text));
+  }
+  // The call may go on, and stall anew, before its next warning for this stall would be due.
+  while (since + wait <= now) wait *= 2;
+  next_deadline_ = std::min({next_deadline_, since + wait, now + kFirstWarning});
+}
+
 void Engine::CheckDeadlines(Time now) {
   next_deadline_ = Time::max();
   std::vector<Message*> expired;
   for (const auto& [key, call] : ledger_.calls()) {
     if (call->hold_until) ledger_.Touch(*call);
+    WarnIfStalled(*call, now);
     for (Message& message : call->messages) {
       bool local = message.direction() == Direction::kLocal;
       if (!message.live() || message.orphan || (local && !call->unmet)) continue;
-      Time last = local ? message.since : PeerOf(message.peer()).LastProgress(message);
+      Time last = LastProgress(message);
       if (last + call->timeout <= now) {
         expired.push_back(&message);
       } else {

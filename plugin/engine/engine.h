@@ -104,7 +104,9 @@ class Engine final : Connector::Events, TransportEvents {
   void Abandon(Call& call);
   void ReleaseHeld(Call& call);
   void AdvanceLocal(Call& call, Message& local);
+  Time LastProgress(const Message& message);
   void CheckDeadlines(Time now);
+  void WarnIfStalled(Call& call, Time now);
 
   // engine_life.cc: opening and closing.
   Failure OpenRdma();

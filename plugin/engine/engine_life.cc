@@ -26,7 +26,7 @@ Engine::Engine(Options options, DeviceFactory make_device, Waker waker, Waker th
       thread_bed_{std::move(thread_alarm)},
       caller_bed_{std::move(caller_alarm)},
       epoll_(std::move(epoll)),
-      ledger_(options_),
+      ledger_(options_, [this](const Message& message) { return LastProgress(message); }),
       stripes_(std::in_place, static_cast<TransportEvents&>(*this), options_.stripes),
       services_{options_,
                 ledger_,

@@ -37,7 +37,7 @@ Failure Engine::Submit(const std::shared_ptr<Call>& call) {
   Driving driving(*this);
   Time now = Clock::now();
   ledger_.Open(call, now);
-  next_deadline_ = std::min(next_deadline_, now + call->timeout);
+  next_deadline_ = std::min(next_deadline_, now + std::min(call->timeout, kFirstWarning));
   HoldReceives(*call);
   for (Message& message : call->messages) {
     if (message.direction() != Direction::kLocal) Contact(message.peer()).Post(message);

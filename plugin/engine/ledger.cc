@@ -78,9 +78,10 @@ void Ledger::End(Message& message, Failure error) {
   if (parcel.connect_only || call.refusal || !call.counted) return;
   if (!message.error && parcel.direction == Direction::kSend) bytes_sent_ += parcel.moved;
   if (!message.error && parcel.direction == Direction::kReceive) bytes_received_ += parcel.moved;
+  Duration took = Clock::now() - call.started;
+  Tally(message, took);
   if (recent_.size() == kRecorded) recent_.pop_front();
-  recent_.push_back({parcel.peer, parcel.direction, parcel.tag, message.size(), parcel.moved,
-                     Clock::now() - call.started,
+  recent_.push_back({parcel.peer, parcel.direction, parcel.tag, message.size(), parcel.moved, took,
                      message.error    ? message.error->message
                      : message.orphan ? "discarded"
                                       : "ok"});

@@ -2,18 +2,23 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <unordered_map>
 
 #include "connect/options.h"
 #include "engine/call.h"
+#include "engine/tallies.h"
 
 namespace xhost {
 
 // Guarded by the engine's lock.
 class Ledger {
  public:
-  explicit Ledger(const Options& options) : options_(options) {}
+  using Progress = std::function<Time(const Message&)>;  // When a pending message last made any.
+
+  Ledger(const Options& options, Progress last_progress)
+      : options_(options), last_progress_(std::move(last_progress)) {}
 
   void Open(const std::shared_ptr<Call>& call, Time now);
   // Gives a message of an open call its ticket.
@@ -45,7 +50,7 @@ class Ledger {
   // For people: "receive from process 1 with tag 'x': waiting for the peer's call, 0 of 8 bytes".
   std::string Describe(const Message& message) const;
   std::string DescribeOthers(const Message& except) const;
-  // JSON members: the counters, and the pending and recent transfers.
+  // JSON members: the counters and tallies, and the pending and recent transfers.
   std::string Stats() const;
 
  private:
@@ -57,11 +62,16 @@ class Ledger {
     Duration took;
     std::string outcome;
   };
-  static std::string ToJson(const Record& record);
+  // `more` are further members, each with a comma before it.
+  static std::string ToJson(const Record& record, std::string_view more = "");
+  Duration Idle(const Message& message) const;
+  std::string PeerName(const Message& message) const;
+  void Tally(const Message& message, Duration took);
   void Remember(Call& call);
   std::vector<const Message*> Pending() const;
 
   const Options& options_;
+  const Progress last_progress_;
   std::unordered_map<Call*, std::shared_ptr<Call>> calls_;
   std::unordered_map<uint64_t, Message*> messages_;
   std::vector<Call*> changed_;
@@ -75,6 +85,7 @@ class Ledger {
   uint64_t bytes_sent_ = 0;
   uint64_t bytes_received_ = 0;
   std::deque<Record> recent_;
+  Tallies tallies_;
 };
 
 }  // namespace xhost

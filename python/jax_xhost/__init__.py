@@ -1,5 +1,8 @@
 """Send JAX arrays into device buffers that already exist on other hosts."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jax_xhost import pjrt
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._link._link import Link
@@ -38,3 +41,11 @@ __all__ = [
     "transfer",
     "warm_up",
 ]
+
+if not TYPE_CHECKING:  # Or type checkers would accept any name.
+
+    def __getattr__(name: str) -> object:
+        """Imports `jax_xhost.prometheus` at its first use, since it needs an extra."""
+        if name != "prometheus":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f"{__name__}.{name}")

@@ -121,8 +121,9 @@ def _check_destination(call, leaf):
 
 def _check_without_template(call, leaf):
     destination = leaf.destination
-    _require(call.way == "link", "only a link receives without a template")
+    _require(call.way != "job", "only links and fetches receive without a template")
     _require(not call.accumulate and leaf.part.rows.written is None, "there are no old values")
+    _require(call.way == "link" or not leaf.part.rows, "a fetch's index is for its dsts")
     _require(leaf.destination_path == leaf.path and not destination.flaw, "there are no dsts")
     if leaf.sent.form == "array":
         _require(destination.form in (*PLACES, "uncommitted", "host"), "it is allocated")

@@ -100,6 +100,10 @@ class Runner:
         elif outcome.sends:
             self.publisher.publish(arrays, version=number, memory=call.snapshot_memory, **options)
             transfer = None
+        elif call.template_free:
+            transfer = self.subscriber.fetch(
+                sharding=lambda path, _: outcome.dsts[path], at_least=number, **options
+            )
         else:
             transfer = self.subscriber.fetch(
                 dsts, at_least=number, index=read, axis=read_axis, **options

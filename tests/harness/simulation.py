@@ -181,7 +181,7 @@ class Trainer(Job):
             assert overwritten or coordinator.kept == kept, "it lost a version needlessly"
         else:
             world.published.add(value)
-            coordinator.commit_publish(version, (), world.now)
+            coordinator.commit_publish(version, m.Contents(), world.now)
 
 
 class Sampler(Job):

@@ -27,8 +27,7 @@ from harness import (
 from harness.group import free_address
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, spread, version_of, whole
-from jax_xhost._publishing import _fetch_request
-from jax_xhost._publishing._protocol import _coordinator
+from jax_xhost._publishing._protocol import _coordinator, _selecting
 
 BACKENDS = ("link", "link-nccl", "link-staged", "nccl-cpu")
 pytestmark = over("link")
@@ -140,7 +139,7 @@ def test_only_the_paths_and_rows_that_are_asked_for_move(trio):
             if me.job == 0:
                 publish(me, end, 1)
                 return me.hear("fetched")
-            patch.setattr(_fetch_request, "MIN_PART_BYTES", 1)
+            patch.setattr(_selecting, "MIN_PART_BYTES", 1)
             values = version_of(1)
             rows = {"a": values["a"][[7, 2, 2]], "b": values["b"][:, 4:]}
             index, axis = {"a": [7, 2, 2], "b": slice(4, None)}, {"a": 0, "b": 1}

@@ -6,8 +6,7 @@ import jax_xhost
 from harness import MIB, eventually, over
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, whole
-from jax_xhost._publishing import _fetch_request
-from jax_xhost._publishing._protocol import _grants
+from jax_xhost._publishing._protocol import _grants, _selecting
 
 SHAPES = {f"layer{n}": (8, MIB // 4) for n in range(8)}
 BYTES = 64 * MIB
@@ -17,7 +16,7 @@ pytestmark = over("link-tcp")
 def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(trio):
     def body(me):
         with pytest.MonkeyPatch.context() as patch, meet(me, relay=True) as end:
-            patch.setattr(_fetch_request, "MIN_PART_BYTES", MIB)
+            patch.setattr(_selecting, "MIN_PART_BYTES", MIB)
             address = me.gather(getattr(end, "address", None))[0]
             if me.job == 0:
                 me.hear("asked")
@@ -45,7 +44,7 @@ def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(t
 def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route, spawn, fate):
     def body(me):
         jax_xhost.configure(transport="tcp", timeout=60)
-        _fetch_request.MIN_PART_BYTES = MIB
+        _selecting.MIN_PART_BYTES = MIB
         _grants.STALL_SECONDS = 2 if fate == "stopped" else 30
         with meet(me, relay=True) as end:
             if me.job == 0:

@@ -25,7 +25,7 @@ from harness.group import free_address
 from harness.member import SECRET
 from harness.probes import status_bytes
 from harness.publishing import spread
-from jax_xhost._publishing import _fetch_request
+from jax_xhost._publishing._protocol import _selecting
 
 FETCHES = int(os.environ.get("JAX_XHOST_TEST_FETCHES", 150))
 SEED = int(os.environ.get("JAX_XHOST_TEST_SEED", 0))
@@ -72,7 +72,7 @@ def train(me, address, run, log):
 def sample(me, address, seed, log):
     """Appends a line for each fetch to a file of its own."""
     record_usage(me, log)
-    _fetch_request.MIN_PART_BYTES = 1 << 18
+    _selecting.MIN_PART_BYTES = 1 << 18
     together, own = random.Random(seed), random.Random(f"{seed} {me.rank}")
     zeros = {k: np.zeros(s, np.int32) for k, s in SHAPES.items()}
     weights = me.array(zeros, spread(me, together.choice([("x",), (None, "x"), ()]))) | {"run": 0}

@@ -369,7 +369,7 @@ typedef struct JaxXhost_Extension {
   bool (*Session_AwaitNotice)(JaxXhost_Session* session, double seconds, bool drive);
   /* Queues bytes for a peer's Session_NextNotice, in order. */
   JaxXhost_Error* (*Session_SendNote)(JaxXhost_Session* session, int32_t peer, JaxXhost_Bytes note);
-  /* Counters, transports, and pending and recent transfers, as JSON. */
+  /* Counters, tallies, transports, and pending and recent transfers, as JSON. */
   void (*Session_Stats)(JaxXhost_Session* session, JaxXhost_TextCallback json, void* context);
   /* The address that such a session would choose and which transports it could use, as JSON. */
   JaxXhost_Error* (*Probe)(const JaxXhost_Session_Create_Args* args, JaxXhost_TextCallback json,

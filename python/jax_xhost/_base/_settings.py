@@ -142,7 +142,7 @@ _FROM_ENVIRONMENT: dict[str, Callable[[str, str], Any]] = {
 _configured: dict[str, Any] = {}
 
 _PREFIX = "JAX_XHOST_"
-_KNOWN = [*map(str.upper, _FROM_ENVIRONMENT), "LOG", "PJRT_PLUGIN"]
+_KNOWN = [*map(str.upper, _FROM_ENVIRONMENT), "LOG", "PJRT_PLUGIN", "SECRET"]
 _KNOWN += ["NCCL_COMMUNICATORS", "NCCL_IDLE_SECONDS", "NCCL_MAX_CTAS"]
 _READ_ELSEWHERE = _PREFIX + "BENCH_", _PREFIX + "TEST_"
 

@@ -39,6 +39,10 @@ class DataLinks:
         assert order.route
         return SessionLink(self._session(order.route), order)
 
+    def submit(self, task: Callable[[], None]) -> None:
+        """Has a worker run the task. A link must have been opened."""
+        next(iter(self._sessions.values())).workers.submit(task)
+
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             while self._sessions:

@@ -15,14 +15,16 @@ from jax_xhost._base._errors import (
 )
 from jax_xhost._base._settings import logger
 from jax_xhost._publishing._fetch_request import FetchRequest
+from jax_xhost._publishing._open_request import OpenRequest
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._receiver import LocalFetch
 from jax_xhost._publishing._subscriber_loop import SubscriberLoop
-from jax_xhost._runtime import _futures, _lifecycle
+from jax_xhost._runtime import _futures, _lifecycle, _tallies
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._runtime._vote import unanimous
 
 _ERRORS = {"mismatch": MismatchError, "refused": PeerError, "timeout": TransferTimeout}
+_TALLIED_AS = {"refused": "peer_failed", "broken": "peer_failed"}  # The names that the core uses.
 # Of the failed fetches that nobody has asked about, `synchronize` raises at most this many.
 _MAX_UNREPORTED = 1024
 _MAX_TEXT = 10_000
@@ -31,7 +33,8 @@ _MAX_TEXT = 10_000
 class Outcome:
     """How a fetch has ended. It holds no array, so a fetch that is dropped frees its own."""
 
-    def __init__(self, request: FetchRequest) -> None:
+    def __init__(self, request: FetchRequest | OpenRequest) -> None:
+        self.began = time.monotonic()
         self.ended = threading.Event()
         self.version: int | None = None
         self.failure: m.Failure | None = None
@@ -49,7 +52,7 @@ class Outcomes:
 
     def __init__(self, loop: SubscriberLoop) -> None:
         self.quiet = False
-        self._address, self._after_step = loop.address, loop.after_step
+        self._loop = loop
         self._open: dict[Outcome, None] = {}  # Oldest first.
 
     def add(self, outcome: Outcome) -> None:
@@ -62,13 +65,16 @@ class Outcomes:
 
     def end(self, outcome: Outcome, version: int | None, failure: m.Failure | None) -> None:
         outcome.version, outcome.failure = version, failure
+        how = _TALLIED_AS.get(failure.kind, failure.kind) if failure else "ok"
+        key = _tallies.Key(self._loop.source_name, "fetch", how)
+        _tallies.record(key, time.monotonic() - outcome.began)
         if not failure:
             self.forget(outcome)
         elif failure.kind != "cancelled" and not (outcome.waiters or outcome.futures or self.quiet):
             logger.error("a fetch failed: %s", printable(failure.text, _MAX_TEXT))
         outcome.ended.set()
         if outcome.futures:
-            self._after_step.append(functools.partial(_futures.complete, outcome.futures))
+            self._loop.after_step.append(functools.partial(_futures.complete, outcome.futures))
 
     def wait(self, outcome: Outcome, seconds: float) -> bool:
         """Whether it ended in time. Raises its error."""
@@ -92,7 +98,7 @@ class Outcomes:
     def _error(self, outcome: Outcome, failure: m.Failure) -> TransferError:
         """A new one each time. One that was kept would keep its traceback, and so the fetch."""
         error = _ERRORS.get(failure.kind, TransferError)(printable(failure.text, _MAX_TEXT))
-        error.peer, error.cancelled = self._address, failure.kind == "cancelled"
+        error.peer, error.cancelled = self._loop.address, failure.kind == "cancelled"
         if request := outcome.request():
             error.dsts = request.tree(whole=False)
         return error
@@ -106,14 +112,14 @@ class Fetch(Transfer):
         loop: SubscriberLoop,
         outcomes: Outcomes,
         number: int,
-        request: FetchRequest,
+        request: FetchRequest | OpenRequest,
         wish: m.Wish,
     ) -> None:
         self._loop, self._outcomes, self._request = loop, outcomes, request
         self._outcome = Outcome(request)
         self._ended_everywhere = False
         on_end = functools.partial(outcomes.end, self._outcome)
-        self._local = LocalFetch(number, wish, request, on_end, time.monotonic())
+        self._local = LocalFetch(number, wish, request, on_end, self._outcome.began)
         loop.between_steps(self._begin)
 
     def _begin(self) -> None:
@@ -147,7 +153,7 @@ class Fetch(Transfer):
         if not self._loop.between_steps(lambda: self._loop.member.receiver.cancel(self._local)):
             return None
         self._outcomes.forget(self._outcome)
-        return self._request.tree(whole=False)
+        return () if isinstance(self._request, OpenRequest) else self._request.tree(whole=False)
 
     def __repr__(self) -> str:
         done, total = self.progress()

@@ -9,14 +9,11 @@ import jax
 import numpy as np
 
 from jax_xhost._memory import _aliasing
-from jax_xhost._publishing._protocol import _codec
+from jax_xhost._publishing._protocol import _codec, _selecting
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._runtime._recycle import claim_ahead, locate_destinations, slot_of
 from jax_xhost._tree import _rows
 from jax_xhost._tree._flatten import flatten
-
-# A relay passes on whole parts, so more of them shorten each hop. Each costs a call at both ends.
-MIN_PART_BYTES = 32 << 20
 
 
 class FetchRequest:
@@ -24,6 +21,8 @@ class FetchRequest:
     Attributes:
         selection: What to tell the publisher.
     """
+
+    prefix = None  # Only an `OpenRequest` has one.
 
     def __init__(
         self,
@@ -53,25 +52,6 @@ class FetchRequest:
         self._leaves = list(claim_ahead(held))
         self._unready = [leaf for leaf in self._leaves if hasattr(leaf, "is_ready")]
 
-    def _cut(self) -> list[list[int]]:
-        """The leaves of each part, alike in all of the job's processes. Tied ones stay together."""
-        sizes = [math.prod(x.shape) * x.bits // 8 for x in self._tree.side.leaves]
-        limit = max(sum(sizes) / m.MAX_PARTS, MIN_PART_BYTES)
-        parts: list[list[int]] = [[]]
-        part_of: list[list[int]] = []
-        filled = 0
-        for i, size in enumerate(sizes):
-            if i in self._first:
-                part_of.append(part_of[self._first[i]])
-            else:
-                if filled >= limit and len(parts) < m.MAX_PARTS:
-                    parts.append([])
-                    filled = 0
-                part_of.append(parts[-1])
-                filled += size
-            part_of[-1].append(i)
-        return parts
-
     def _select(self, index: Any, axis: Any, budget: float) -> m.Selection:
         tree, axes = self._tree, _rows.parse_axes(axis, self._tree)
         indexed = index is not None
@@ -96,7 +76,8 @@ class FetchRequest:
             its_axes = tuple(m.Axis(str(k), operator.index(axis[k] or 0)) for k in axis_keys)
             return m.Part(paths, tuple(numbers[key] for key in index_keys), its_axes)
 
-        parts = tuple(map(part_of, self._cut()))
+        sizes = [math.prod(x.shape) * x.bits // 8 for x in tree.side.leaves]
+        parts = tuple(map(part_of, _selecting.cut(sizes, self._first)))
         for leaf, first in self._first.items() if indexed else ():
             if rows_of(leaf) != rows_of(first):
                 raise _aliasing.tied_indices_differ(tree.side, first, leaf)

@@ -23,6 +23,7 @@ from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._fetch_leader import BEAT_SECONDS
 from jax_xhost._publishing._protocol._member import Member
+from jax_xhost._publishing._stalls import Stall, StallWarnings
 
 _Result = TypeVar("_Result")
 
@@ -73,6 +74,8 @@ class Loop(abc.ABC):
         self._thread: threading.Thread | None = None
         self._owner = threading.Lock()  # Taken for good by whoever is to release everything.
         self._waiting_since: float | None = None  # For a device.
+        self._stall_warnings = StallWarnings()
+        self._stalls_seen_at = 0.0
 
     # For other threads.
 
@@ -127,6 +130,10 @@ class Loop(abc.ABC):
         """Sends to another job."""
 
     @abc.abstractmethod
+    def _stalls(self, now: float) -> list[Stall]:
+        """The fetches that stand still. It is called between two steps."""
+
+    @abc.abstractmethod
     def _close_sockets(self) -> None: ...
 
     def _obey(self, order: m.Order, now: float) -> None:
@@ -163,7 +170,14 @@ class Loop(abc.ABC):
         busy |= self._deliver() or bool(self.channel.ended)
         wake = min(wake, self._tend_sockets())
         self._run_after_step()
+        if now - self._stalls_seen_at >= BEAT_SECONDS:
+            self._warn_of_stalls()
         self.reactor.poll(0 if busy else wake)
+
+    def _warn_of_stalls(self) -> None:
+        with self._stepping() as now:
+            self._stalls_seen_at, stalls = now, self._stalls(now)
+        self._stall_warnings.look_at(stalls)
 
     def _run_after_step(self) -> None:
         while self.after_step:

@@ -50,7 +50,7 @@ class PublishCall:
         reused, kept = self._decide(version, self._begin)
 
         def end(reports: list[Any]) -> None:
-            self._end(reports, version, snapshot.specs)
+            self._end(reports, version, snapshot.contents)
 
         try:
             self._copy(snapshot, reused, tuple(kept))
@@ -109,7 +109,7 @@ class PublishCall:
             lambda: (coordinator.begin_publish(self._serial, time.monotonic()), coordinator.kept)
         )
 
-    def _end(self, reports: list[Any], version: int, specs: tuple[m.ArraySpec, ...]) -> None:
+    def _end(self, reports: list[Any], version: int, contents: m.Contents) -> None:
         coordinator = self._loop.coordinator
         assert coordinator
         for rank, report in enumerate(reports):
@@ -117,7 +117,7 @@ class PublishCall:
                 self._abort(any(each["overwritten"] for each in reports), why)
                 raise PeerError(f"nothing was published, since process {rank} failed with {why}")
         self._loop.between_steps(
-            lambda: coordinator.commit_publish(version, specs, time.monotonic())
+            lambda: coordinator.commit_publish(version, contents, time.monotonic())
         )
 
     def _abort(self, overwritten: bool, why: str) -> None:

@@ -19,7 +19,7 @@ from jax_xhost._publishing._loop import own_profile
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._publish_call import PublishCall
 from jax_xhost._publishing._publisher_loop import PublisherLoop
-from jax_xhost._publishing._snapshot import Snapshot
+from jax_xhost._publishing._snapshot import Snapshot, UncopiedSnapshot
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
 from jax_xhost._tree import _trees
@@ -112,6 +112,9 @@ class Publisher:
             number = _settings.parse_integer(version, cure)
             return number, Snapshot(params, convert, parse_budget(budget), _on_host(memory))
 
+        self._publish(check)
+
+    def _publish(self, check: Callable[[], tuple[int, Snapshot]]) -> None:
         with self._publishing, TraceAnnotation("jax_xhost.publish"):
             if self.closed:
                 raise ValueError("this publisher is closed; make another")
@@ -165,6 +168,11 @@ class Publisher:
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"{len(self._loop.member.roster)} subscribed"
         return f"<Publisher on {self.address}, version {self._version}, {state}>"
+
+
+def publish_uncopied(publisher: Publisher, params: Any, version: int) -> None:
+    """For `jax-xhost serve`, which gives its arrays away and so needs their memory only once."""
+    publisher._publish(lambda: (version, UncopiedSnapshot(params)))
 
 
 def _deadline() -> float:

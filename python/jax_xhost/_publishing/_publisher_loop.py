@@ -1,10 +1,12 @@
 """A publisher's loop. In process 0 it admits subscribers, and talks to all of them."""
 
+import contextlib
 import functools
 import itertools
 import math
 import secrets
 import time
+import weakref
 
 from jax_xhost._base._settings import logger
 from jax_xhost._link._acceptor import Acceptor
@@ -12,13 +14,23 @@ from jax_xhost._link._addresses import join_address, own_host, peer_of
 from jax_xhost._link._handshake import Credentials, secure
 from jax_xhost._link._names import harmless_name
 from jax_xhost._link._wire import Steps, Wire
+from jax_xhost._publishing import _stalls
 from jax_xhost._publishing._connection import Connection
 from jax_xhost._publishing._loop import Loop
 from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._coordinator import Coordinator
+from jax_xhost._runtime import _lifecycle
 
 _TICK_SECONDS = 0.5  # Between looks for idle links and for a spare snapshot.
+
+_listening: "weakref.WeakValueDictionary[str, PublisherLoop]" = weakref.WeakValueDictionary()
+
+
+def statuses() -> dict[str, m.Status]:
+    """Of the publishers that listen in this process, by their addresses."""
+    loops = {} if _lifecycle.is_forked() else _listening.copy()
+    return {address: loop.between_steps(loop.status) for address, loop in loops.items()}
 
 
 class PublisherLoop(Loop):
@@ -44,7 +56,13 @@ class PublisherLoop(Loop):
         job = m.Job(name, tuple(profile.host for profile in profiles))
         self.leader = self.coordinator = Coordinator(job, 1 + secrets.randbits(60))
         self._acceptor = Acceptor(address, credentials, self.reactor.selector, self._connect)
+        _listening[self._acceptor.address] = self
         return self._acceptor.address
+
+    def status(self) -> m.Status:
+        """For process 0, between two steps."""
+        assert self.coordinator
+        return self.coordinator.status(time.monotonic())
 
     def _connect(self, wire: Wire) -> None:
         number = next(self._numbers)
@@ -57,6 +75,13 @@ class PublisherLoop(Loop):
         host, port = peer_of(wire.socket)
         encrypt = yield from secure(wire, self._encrypt, self._rdma)
         hello = _codec.decode((yield from wire.receive()), m.FromSubscriber)
+        if isinstance(hello, m.Inspect):
+            with self._stepping():
+                status = self.status()
+            self._send(number, status)
+            with contextlib.suppress(OSError):  # It hangs up once it has read that.
+                yield from wire.receive()
+            return
         if not isinstance(hello, m.Hello):
             raise m.ProtocolError("no greeting")
         job = m.Job(harmless_name(hello.job.name), hello.job.hosts)
@@ -93,6 +118,22 @@ class PublisherLoop(Loop):
             return math.inf
         return min(self._acceptor.tick(), time.monotonic() + _TICK_SECONDS)
 
+    def _stalls(self, now: float) -> list[_stalls.Stall]:
+        """Only fetches that have been given a version count. The others wait for this job."""
+        if not self.coordinator:
+            return []
+        found = []
+        for who in self.coordinator.subscriber_statuses(now, _stalls.FIRST_WARNING_SECONDS):
+            running = [fetch for fetch in who.fetches if fetch.version is not None]
+            if fetch := max(running, key=lambda fetch: fetch.idle, default=None):
+                relay = f" from the relay {fetch.relay}" if fetch.relay else ""
+                what = (
+                    f"the fetch of version {fetch.version} by {who.name} at {who.address}{relay}: "
+                    f"waiting for it to take more bytes; it has reported {fetch.moved}"
+                )
+                found.append(_stalls.Stall(who.address, fetch.idle, what))
+        return found
+
     def _send(self, address: int, message: m.Message) -> None:
         if connection := self._connections.get(address):
             connection.send(message)
@@ -101,5 +142,6 @@ class PublisherLoop(Loop):
         for connection in list(self._connections.values()):
             connection.close()
         if self._acceptor:
+            _listening.pop(self._acceptor.address, None)
             self._acceptor.close()
             self._acceptor = None  # It refers back to this object.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,8 @@ import numpy as np
 
 from jax_xhost._base import _compat
 from jax_xhost._memory import _fence
-from jax_xhost._publishing._protocol import _codec
-from jax_xhost._publishing._protocol._messages import ArraySpec
+from jax_xhost._publishing import _contents
 from jax_xhost._runtime._convert import converted
-from jax_xhost._tree import _host
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._trees import Tree
 
@@ -25,28 +24,6 @@ def _copier(sharding: Any) -> Any:
         return list(map(jnp.copy, arrays))
 
     return jax.jit(jax_xhost_snapshot, donate_argnums=1, keep_unused=True, out_shardings=sharding)
-
-
-@functools.lru_cache(maxsize=16)
-def _specs_of(tree: Tree) -> tuple[ArraySpec, ...]:
-    """Raises if the tree is too large to describe to a subscriber."""
-    side, keys = tree.side, tree.key_dtypes
-    specs = tuple(
-        ArraySpec(
-            path,
-            leaf.shape[: leaf.ndim],
-            _compat.key_name(keys[i]) if i in keys else leaf.dtype,
-            is_key=i in keys,
-        )
-        for i, (path, leaf) in enumerate(zip(side.paths, side.leaves, strict=True))
-        if not leaf.host
-    )
-    if _codec.encoded_size((specs, [side.paths[i] for i in side.host])) > _codec.MAX_CONTENT_BYTES:
-        raise ValueError(
-            f"this tree's leaves take more than {_codec.MAX_CONTENT_BYTES} bytes to describe; use "
-            f"shorter paths, or several Publishers"
-        )
-    return specs
 
 
 @functools.lru_cache(maxsize=16)
@@ -85,8 +62,7 @@ class Snapshot:
         self._uncommitted = set(tree.uncommitted if jax.process_count() > 1 else ())
         firsts: dict[int, int] = {}
         self._first_of = [firsts.setdefault(id(leaf), i) for i, leaf in enumerate(leaves)]
-        _host.make_manifest(tree, leaves)  # Which refuses what could not be sent.
-        self.specs = _specs_of(tree)
+        self.contents = _contents.describe(tree, leaves)
 
     def take(self, old: dict[str, Any], before_overwriting: Callable[[], None]) -> dict[str, Any]:
         """Returns the copies by path. Arrays of `old` give their memory to those that are alike.
@@ -183,6 +159,17 @@ class Snapshot:
 
     def _plain(self, i: int, array: Any) -> Any:
         return _compat.key_data(array) if i in self._tree.key_dtypes else array
+
+
+class UncopiedSnapshot(Snapshot):
+    """For a tree that nothing else will ever use or change. Its arrays are the snapshot."""
+
+    def __init__(self, params: Any) -> None:
+        super().__init__(params, None, math.inf, on_host=False)
+
+    def take(self, old: dict[str, Any], before_overwriting: Callable[[], None]) -> dict[str, Any]:
+        before_overwriting()
+        return dict(zip(self._tree.side.paths, self._leaves, strict=True))
 
 
 def _kept(leaf: Any) -> Any:

@@ -5,10 +5,10 @@ import functools
 import itertools
 import threading
 import time
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias, overload
 
 import jax
-import jax.numpy as jnp
 from jax.profiler import TraceAnnotation
 
 from jax_xhost._base import _compat, _settings
@@ -16,16 +16,21 @@ from jax_xhost._base._errors import PeerError, TransferError, TransferTimeout, r
 from jax_xhost._link._consensus import Consensus, deadline_after
 from jax_xhost._link._handshake import parse_secret
 from jax_xhost._link._names import parse_name
+from jax_xhost._publishing import _contents
 from jax_xhost._publishing._fetch import Fetch, Outcomes
 from jax_xhost._publishing._fetch_request import FetchRequest
+from jax_xhost._publishing._open_request import OpenRequest
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._subscriber_loop import SubscriberLoop
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
 from jax_xhost._tree import _trees
 from jax_xhost._tree._rows import Axis, Index
+from jax_xhost._tree._template import NOT_GIVEN, ShardingChoice, Template, check_no_dsts
 
 _SPECS_POLL_SECONDS = 0.005
+
+_Request: TypeAlias = FetchRequest | OpenRequest
 
 
 class Subscriber:
@@ -54,6 +59,7 @@ class Subscriber:
         try:
             _lifecycle.closers.append(self.close)
             _lifecycle.waits.append(self._outcomes.wait_for_all)
+            _lifecycle.listers.append(self._loop.waiting_fetches)
             self._consensus = Consensus(self._loop.channel, "asking")
             self._loop.channel.open()
             self._loop.start()
@@ -63,8 +69,10 @@ class Subscriber:
 
     def fetch(
         self,
-        dsts: Any,
+        dsts: Any = NOT_GIVEN,
         *,
+        sharding: ShardingChoice = None,
+        strict: bool = False,
         at_least: int | None = None,
         index: Index | None = None,
         axis: Axis = 0,
@@ -74,12 +82,36 @@ class Subscriber:
         """Starts to receive the newest version into `dsts`, which it consumes.
 
         Args:
-            dsts: As for `Link.receive`, with some or all of the published paths.
+            dsts: As for `Link.receive`, with some or all of the published paths. Without them
+                it takes the whole version, into new memory.
+            sharding: Where that memory is, as for `Link.receive`.
+            strict: Whether a published path that `dsts` lack is a `MismatchError`.
             at_least: The lowest version that will do. The fetch waits for it, under its timeout.
             index: The published entries along `axis` that `dsts` are to hold. By default, all.
             budget: The most bytes that staging keeps in host buffers for it, at each end.
             timeout: Seconds without progress after which it fails.
         """
+
+        def make_request() -> _Request:
+            if dsts is not NOT_GIVEN and sharding is None:
+                return FetchRequest(dsts, index, axis, parse_budget(budget), self._reclaim)
+            check_no_dsts(dsts)
+            if index is not None:
+                raise TypeError("index says which entries dsts are to hold, so pass dsts too")
+            make_dsts = functools.partial(_contents.destinations, Template(sharding))
+            return OpenRequest(self._loop, make_dsts, parse_budget(budget))
+
+        lends = self._relays and index is None
+        return self._start(make_request, at_least, timeout, lends, bool(strict))
+
+    def _start(
+        self,
+        make_request: Callable[[], _Request],
+        at_least: int | None,
+        timeout: float | None,
+        lends: bool,
+        strict: bool,
+    ) -> Fetch:
         if not _compat.not_tracing():
             raise _trees.refuse_tracing("Subscriber.fetch")
         self._check_open()
@@ -95,9 +127,16 @@ class Subscriber:
                     raise ValueError(
                         f"{m.MAX_FETCHES} fetches are running, which is the limit; wait for some"
                     )
-                request = FetchRequest(dsts, index, axis, parse_budget(budget), self._reclaim)
-                lends = self._relays and index is None
-                wish = m.Wish(request.selection, at_least, seconds, lends, request.on_gpu)
+                request = make_request()
+                wish = m.Wish(
+                    request.selection,
+                    at_least,
+                    seconds,
+                    lends,
+                    request.on_gpu,
+                    strict,
+                    request.prefix,
+                )
                 return Fetch(loop, self._outcomes, number, request, wish)
             except BaseException as error:
                 loop.between_steps(functools.partial(receiver.refuse, number, reason_of(error)))
@@ -116,25 +155,29 @@ class Subscriber:
         )
         return version
 
-    def specs(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The newest version's arrays by path. It waits for a first version to be published."""
+    @overload
+    def specs(self) -> dict[str, jax.ShapeDtypeStruct]: ...
+    @overload
+    def specs(self, *, host: bool) -> dict[str, jax.ShapeDtypeStruct | type]: ...
+    def specs(self, *, host: bool = False) -> dict[str, Any]:
+        """The newest version's arrays by path. It waits for a first version to be published.
+
+        With `host` it also lists NumPy values, and Python values by their type.
+        """
         self._check_open()
         seconds = _settings.current().timeout
         deadline = deadline_after(seconds)
         rows = self._consensus.decide(
             None, lambda _: self._await_specs(seconds, deadline), deadline
         )
-        return {
-            path: jax.ShapeDtypeStruct(
-                tuple(shape), jax.random.key_dtype(dtype) if is_key else jnp.dtype(dtype)
-            )
-            for path, shape, dtype, is_key in rows
-        }
+        kinds = ("array", "key", "numpy", "python") if host else ("array", "key")
+        leaves = (m.LeafSpec(*row) for row in rows)
+        return {leaf.path: _contents.spec_of(leaf) for leaf in leaves if leaf.kind in kinds}
 
     def _await_specs(self, seconds: float, deadline: float) -> list[Any]:
         leader = self._loop.fetch_leader
         assert leader
-        while (specs := leader.specs) is None:
+        while (contents := leader.contents) is None:
             obstacle = leader.obstacle
             if self._loop.ended:
                 raise TransferError(f"this subscriber can fetch no more: {self._loop.ended}")
@@ -146,7 +189,7 @@ class Subscriber:
                     f"no version came from {leader.source} within {seconds:g} s ({why})"
                 )
             time.sleep(_SPECS_POLL_SECONDS)
-        return [(spec.path, spec.shape, spec.dtype, spec.is_key) for spec in specs]
+        return [(x.path, x.kind, x.shape, x.dtype, x.size) for x in contents.leaves]
 
     def _check_open(self) -> None:
         _lifecycle.refuse_if_forked()
@@ -162,6 +205,8 @@ class Subscriber:
             with contextlib.suppress(ValueError):
                 _lifecycle.waits.remove(self._outcomes.wait_for_all)
             with contextlib.suppress(ValueError):
+                _lifecycle.listers.remove(self._loop.waiting_fetches)
+            with contextlib.suppress(ValueError):
                 _lifecycle.closers.remove(self.close)
 
     def __enter__(self) -> Self:
@@ -173,3 +218,10 @@ class Subscriber:
     def __repr__(self) -> str:
         state = "connected" if self._loop.member.connected else "connecting"
         return f"<Subscriber to {self._loop.address}, {'closed' if self.closed else state}>"
+
+
+def fetch_to_host(subscriber: Subscriber, prefix: str, at_least: int | None) -> Fetch:
+    """For `jax-xhost pull`: a dict of the leaves whose paths start with `prefix`, by path."""
+    make_dsts = functools.partial(_contents.flat_destinations, prefix)
+    request = OpenRequest(subscriber._loop, make_dsts, DEFAULT_BUDGET, prefix)
+    return subscriber._start(lambda: request, at_least, None, lends=False, strict=False)

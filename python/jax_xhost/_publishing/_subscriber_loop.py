@@ -23,6 +23,7 @@ from jax_xhost._publishing._loop import Loop, own_profile
 from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._fetch_leader import BEAT_SECONDS, FetchLeader
+from jax_xhost._publishing._stalls import Stall
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5  # Between attempts to connect.
 
@@ -46,6 +47,51 @@ class SubscriberLoop(Loop):
         self._untried: list[Any] = []  # What the publisher's host name has resolved to.
         self._due = 0.0  # When to dial, or to give up on a publisher that does not answer.
         self._pause = _FIRST_PAUSE
+
+    @property
+    def source_name(self) -> str:
+        """The publisher's name or, until that is known, its address."""
+        name = self.fetch_leader.publisher if self.fetch_leader else self.member.receiver.source
+        return name or self.address
+
+    def waiting_fetches(self) -> list[dict[str, Any]]:
+        """Entries for `stats()`. A fetch that has its transfers is listed by those instead.
+
+        It takes no lock, since a signal handler or a log handler may be asking.
+        """
+        receiver, now, entries = self.member.receiver, time.monotonic(), []
+        for fetch in receiver.fetches.copy().values():
+            if (not fetch.receiving or fetch.preparing) and (wait := receiver.wait_of(fetch, now)):
+                entries.append(
+                    {
+                        "peer": self.address,
+                        "direction": "fetch",
+                        "tag": None,
+                        "bytes": 0,
+                        "moved": 0,
+                        "seconds": now - fetch.began,
+                        "outcome": printable(wait.why),
+                        "idle": max(now - wait.since, 0.0),
+                        "peer_name": self.source_name,
+                        "process_name": self.source_name,
+                    }
+                )
+        return entries
+
+    def _stalls(self, now: float) -> list[Stall]:
+        receiver, name, found = self.member.receiver, self.source_name, []
+        source = name if name == self.address else f"{name} at {self.address}"
+        for fetch in receiver.fetches.values():
+            wait, timeout = receiver.wait_of(fetch, now), fetch.wish.timeout
+            # One that is about to time out needs no warning, nor one that is meant to wait.
+            if (
+                wait
+                and now - wait.since < timeout
+                and not (wait.for_version and timeout == math.inf)
+            ):
+                what = f"a fetch from {source}: {wait.why}"
+                found.append(Stall(fetch.number, now - wait.since, what))
+        return found
 
     def _tend_sockets(self) -> float:
         leader, now = self.fetch_leader, time.monotonic()

@@ -12,6 +12,7 @@ from typing import Any
 from jax_xhost import _native
 from jax_xhost._base import _settings, _store, _workers
 from jax_xhost._memory import _fence, _pump
+from jax_xhost._runtime import _tallies
 from jax_xhost._runtime._job_scope import JobScope
 from jax_xhost._runtime._session import (
     COUNTERS,
@@ -32,6 +33,7 @@ _epoch = 0  # Calls of shutdown() so far. Only sessions of the same epoch find e
 _forked = False
 closers: list[Callable[[], None]] = []  # Of whatever else shutdown() is to release.
 waits: list[Callable[[], None]] = []  # Of whatever else synchronize() is to wait for.
+listers: list[Callable[[], list[dict[str, Any]]]] = []  # Of whatever else is pending.
 
 
 def is_forked() -> bool:
@@ -107,6 +109,7 @@ def shutdown() -> None:
                 _fence.reallocated = 0
                 _pump.reset_count()
                 closed_counters.clear()
+                _tallies.settled.clear()
                 closed_with_errors.clear()
                 _settings.current.cache_clear()
 
@@ -175,6 +178,29 @@ def stats() -> dict[str, Any]:
                     total[name].append(entry | {"peer": peer.label} | named)
         if _job and session is _job.session:
             total["listen_address"] = own["listen_address"]
+    total["pending"] += _pending_elsewhere()
+    for entry in total["pending"]:
+        del entry["process_name"]
+    return total
+
+
+def pending() -> list[dict[str, Any]]:
+    """For metrics. Each entry has `process_name`, which is what errors call its peer."""
+    own = [entry for session in (*sessions, *background) for entry in session.stats()["pending"]]
+    return own + _pending_elsewhere()
+
+
+def _pending_elsewhere() -> list[dict[str, Any]]:
+    return [entry for lister in list(listers) for entry in lister()]
+
+
+def tallies() -> dict[_tallies.Key, _tallies.Tally]:
+    """Of all that has ended since `shutdown()`. A session that is closing is counted once."""
+    with _tallies.lock:
+        total = _tallies.settled.copy()
+        unsettled = [session for session in (*sessions, *background) if not session.tallied]
+    for session in unsettled:
+        _tallies.add_rows(total, session.stats()["tallies"])
     return total
 
 
@@ -206,6 +232,8 @@ def _in_forked_child() -> None:
     background.clear()
     closers.clear()
     waits.clear()
+    listers.clear()
+    _tallies.lock = threading.RLock()
 
 
 _inherited: list[Session] = []

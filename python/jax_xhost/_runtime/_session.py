@@ -16,6 +16,7 @@ from jax_xhost._base import _abi, _settings, _workers
 from jax_xhost._base._errors import TransferError, make_error, printable
 from jax_xhost._base._settings import logger
 from jax_xhost._native import Failure
+from jax_xhost._runtime import _tallies
 from jax_xhost._runtime._failures import Failures
 from jax_xhost._tree import _placement
 from jax_xhost._tree._tiling import Place
@@ -74,6 +75,7 @@ class Session:
         self.prepare = preparer()
         self.failures = Failures(wanted=listener is None)
         self.closed = False
+        self.tallied = False  # Whether its tallies have been added to the settled ones.
         self.ending = threading.RLock()  # Held to end a transfer's loans, or to record its error.
         self._reports: dict[int, int] = {}  # The ids of calls that need a look.
         self._finishing = threading.Lock()  # Taken for good by the first thread to close it.
@@ -166,6 +168,9 @@ class Session:
             turn.advance()
         counters = self.stats()
         closed_counters.update({name: counters[name] for name in COUNTERS})
+        with _tallies.lock:
+            _tallies.add_rows(_tallies.settled, counters["tallies"])
+            self.tallied = True
         if (
             self.failures.oldest()
         ):  # First, so that `synchronize` always finds it in one of the two.

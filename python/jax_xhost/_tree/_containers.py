@@ -41,6 +41,11 @@ def encode(tree: Any) -> bytes:
         return b""
 
 
+def encode_dict(keys: list[str], notes: list[Note]) -> bytes:
+    """Of one dict of leaves."""
+    return json.dumps(["dict", notes, keys]).encode()
+
+
 def _encode(node: Any, depth: int) -> Any:
     if node is None:
         return None

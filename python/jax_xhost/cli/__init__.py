@@ -5,11 +5,20 @@ import importlib.metadata
 import sys
 from collections.abc import Sequence
 
-from jax_xhost.cli import _demo, _doctor, _run, bench
-from jax_xhost.cli._arguments import UsageError
+from jax_xhost._base._errors import printable
+from jax_xhost.cli import _demo, _doctor, _ls, _pull, _run, _serve, bench
+from jax_xhost.cli._arguments import CommandError, UsageError
 from jax_xhost.cli._launcher import INTERRUPTED
 
-_COMMANDS = {"demo": _demo, "run": _run, "bench": bench, "doctor": _doctor}
+_COMMANDS = {
+    "demo": _demo,
+    "run": _run,
+    "bench": bench,
+    "doctor": _doctor,
+    "ls": _ls,
+    "pull": _pull,
+    "serve": _serve,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"jax-xhost {args.command}: error: {error}", file=sys.stderr)
         return 2
+    except CommandError as error:
+        print(f"jax-xhost {args.command}: error: {printable(str(error))}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return INTERRUPTED
     return status

@@ -1,10 +1,13 @@
 """Parsing and printing the quantities that the commands share."""
 
 import argparse
+import importlib.util
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+from tqdm import tqdm
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB}
@@ -14,6 +17,10 @@ T = TypeVar("T")
 
 class UsageError(Exception):
     """The command cannot do what was asked. The message gives the cause and the cure."""
+
+
+class CommandError(Exception):
+    """The command has failed, though its arguments are in order. The message is for its user."""
 
 
 def count(text: str) -> int:
@@ -76,3 +83,26 @@ def format_time(duration: float) -> str:
     if duration >= 1:
         return f"{duration:.2f} s"
     return f"{duration * 1e3:.2f} ms" if duration >= 1e-3 else f"{duration * 1e6:.1f} us"
+
+
+def table(cells: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """Lines in which the first `left` columns are aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "".join(
+            f"  {cell:<{width}}" if i < left else f"  {cell:>{width}}"
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    )
+    return [line for line in lines if line]
+
+
+def byte_bar(label: str, total: int | None = None) -> "tqdm[NoReturn]":
+    """It is drawn only on a terminal, and is wiped at its end."""
+    return tqdm(desc=label, total=total, leave=False, disable=None, unit="B", unit_scale=True)
+
+
+def need_safetensors() -> None:
+    if not importlib.util.find_spec("safetensors"):
+        raise UsageError("it needs safetensors: pip install 'jax-xhost[safetensors]'")

@@ -36,7 +36,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes, expected: Any) -> Any:
-    """The message, which is of a class in the union `expected`. Raises only `ProtocolError`."""
+    """The message, which is of the class or union `expected`. Raises only `ProtocolError`."""
     try:
         name, fields = json.loads(data)
         message = _readers(expected)[name](fields)
@@ -50,7 +50,7 @@ def decode(data: bytes, expected: Any) -> Any:
 
 @functools.cache
 def _readers(union: Any) -> dict[str, _Reader]:
-    return {cls.__name__: _reader(cls) for cls in typing.get_args(union)}
+    return {cls.__name__: _reader(cls) for cls in typing.get_args(union) or [union]}
 
 
 def _checked(value: Any, valid: bool) -> Any:

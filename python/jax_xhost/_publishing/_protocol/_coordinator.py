@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol import _selecting
 from jax_xhost._publishing._protocol._grants import Attempt, Grants
 from jax_xhost._publishing._protocol._link_table import End, LinkTable
 from jax_xhost._publishing._protocol._messages import OWN_JOB, ProtocolError
@@ -15,9 +16,11 @@ MAX_SUBSCRIBERS = 1024
 @dataclasses.dataclass
 class _Subscriber:
     job: m.Job
+    address: str
     route: m.Route
+    version: int | None = None  # The last that it fetched.
     told: tuple[int, str] = 0, ""  # The serial and the problem of its last announcement.
-    specs: tuple[m.ArraySpec, ...] | None = None  # The last that it has been sent.
+    digest: str | None = None  # Of the last contents that it has been sent.
 
 
 class Coordinator:
@@ -53,7 +56,7 @@ class Coordinator:
             )
             self.outbox.append((number, m.Refused(why)))
             return False
-        self._subscribers[number] = _Subscriber(job, route)
+        self._subscribers[number] = _Subscriber(job, address, route)
         self._by_encryption[route.encrypt].add(number)
         self.outbox.append((OWN_JOB, m.Admitted(number, job.name, address, route)))
         self.outbox.append((number, m.Welcome(self._job.name)))
@@ -73,7 +76,7 @@ class Coordinator:
         """After a `ProtocolError`, the subscriber is to be disconnected."""
         attempts = self._grants.of(number)
         match message:
-            case m.Hello():
+            case m.Hello() | m.Inspect():
                 raise ProtocolError("a second greeting")
             case m.Watch():
                 has_heard = self._subscribers[number].told == (
@@ -87,11 +90,13 @@ class Coordinator:
                 elif len(attempts) >= m.MAX_FETCHES:
                     raise ProtocolError("too many fetches")
                 self._grants.ask(Attempt(number, fetch, attempt, wish, heard=now))
-            case m.Moving(fetch):
-                if fetch in attempts:
-                    attempts[fetch].heard = now
+            case m.Moving(fetch, moved, total):
+                if running := attempts.get(fetch):
+                    running.heard, running.moved, running.total = now, moved, total
             case m.Ended(fetch, version):
                 if fetch in attempts:
+                    if version is not None:
+                        self._subscribers[number].version = attempts[fetch].version
                     self._links.release(attempts[fetch], version is not None, now)
                     self._grants.end(attempts[fetch], version is not None)
                 if version is not None:
@@ -150,16 +155,23 @@ class Coordinator:
     def _announce(self, number: int) -> None:
         del self._due[number]
         subscriber, known = self._subscribers[number], self._known
-        specs = None if subscriber.specs is known.specs or not known.newest else known.specs
-        subscriber.told = known.newest, known.problem
-        if specs is not None:
-            subscriber.specs = specs
+        subscriber.told, contents = (known.newest, known.problem), None
+        if known.newest and subscriber.digest != known.contents.digest:
+            subscriber.digest, contents = known.contents.digest, known.contents
         version = known.version if known.newest else None
-        self.outbox.append((number, m.Announce(version, specs, known.problem)))
+        self.outbox.append((number, m.Announce(version, contents, known.problem)))
 
     def _grant(self, attempt: Attempt, now: float) -> None:
         subscriber, version = self._subscribers[attempt.subscriber], self._grants.snapshots.version
         assert version is not None
+        contents = self._grants.snapshots.contents
+        if without_template := attempt.wish.prefix is not None:
+            attempt.wish = _selecting.for_contents(attempt.wish, contents)
+        elif attempt.wish.strict and (
+            failure := _selecting.left_out(attempt.wish.selection, contents)
+        ):
+            self._grants.end(attempt, whole=False)
+            return self.outbox.append((attempt.subscriber, m.Rejected(attempt.fetch, failure)))
         # Both ends of a link must agree on encryption, and neither may be denied it.
         alike = self._by_encryption[subscriber.route.encrypt]
         self._grants.grant(attempt, next(self._numbers), alike, now)
@@ -169,6 +181,8 @@ class Coordinator:
             source = End(OWN_JOB, self._job, subscriber.route)
         link = self._links.acquire(attempt, source, End(attempt.subscriber, subscriber.job))
         grant = m.Grant(attempt.fetch, attempt.number, attempt.ticket, version, link, bool(relay))
+        if without_template:
+            grant = dataclasses.replace(grant, contents=contents)
         snapshot = relay.ticket if relay else attempt.serial
         self.outbox.append((attempt.subscriber, grant))
         selection = attempt.wish.as_it_travels(grant.relayed)
@@ -191,13 +205,44 @@ class Coordinator:
         """Returns the serial of the snapshot whose memory is to be reused, or 0."""
         return self._grants.begin_publish(serial, now)
 
-    def commit_publish(self, version: int, specs: tuple[m.ArraySpec, ...], now: float) -> None:
+    def commit_publish(self, version: int, contents: m.Contents, now: float) -> None:
         """Every process has the new snapshot."""
-        self._grants.commit_publish(version, specs, now)
+        self._grants.commit_publish(version, contents, now)
 
     def abort_publish(self, overwritten: bool, why: str) -> None:
         """`overwritten` says whether any process may have touched the memory to be reused."""
         self._grants.abort_publish(overwritten, why)
+
+    # For `jax-xhost ls`, metrics and warnings.
+
+    def status(self, now: float) -> m.Status:
+        known, leaves = self._grants.snapshots, self._grants.snapshots.contents.leaves
+        size, subscribers = sum(leaf.size for leaf in leaves), self.subscriber_statuses(now)
+        return m.Status(
+            self._job.name, known.version, known.problem, len(leaves), size, subscribers
+        )
+
+    def subscriber_statuses(self, now: float, idle: float = 0.0) -> tuple[m.SubscriberStatus, ...]:
+        """With `idle`, only of those with a fetch that has not been heard of for so long."""
+
+        def of_fetch(attempt: Attempt) -> m.FetchStatus:
+            relay = attempt.relay and self._subscribers.get(attempt.relay.subscriber)
+            return m.FetchStatus(
+                version=attempt.version,
+                at_least=attempt.wish.at_least,
+                moved=attempt.moved,
+                total=attempt.total,
+                idle=now - attempt.heard,
+                relay=relay.job.name if relay else None,
+            )
+
+        found = []
+        for number, each in self._subscribers.items():
+            attempts = self._grants.of(number).values()
+            if not idle or any(now - attempt.heard >= idle for attempt in attempts):
+                fetches = tuple(map(of_fetch, attempts))
+                found.append(m.SubscriberStatus(each.job.name, each.address, each.version, fetches))
+        return tuple(found)
 
     # Closing.
 

@@ -16,6 +16,7 @@ BEAT_SECONDS = 0.2  # Between reports of progress. It is also the longest pause 
 ALIVE_SECONDS = 5.0
 # The core keeps the same timeout and can say more about the cause, so it gets a head start.
 _DIAGNOSIS_SECONDS = 1.0
+_STILL_SECONDS = 1.0  # Bytes that have stood still for this long are no longer said to be moving.
 
 
 @dataclasses.dataclass
@@ -31,9 +32,11 @@ class _Fetch:
     ask_at: float | None = 0.0  # When to ask next. None while an answer or bytes are awaited.
     setback: str = ""  # Why the last attempt failed.
     best: tuple[int | None, int] = None, 0  # The last version tried, and the most bytes of it.
+    waiting: tuple[float, str, bool] | None = None  # What the processes were last told of that.
     # Of the attempt that is running:
     grant: m.Grant | None = None
     moved: dict[int, int] = dataclasses.field(default_factory=dict)  # By rank.
+    total: dict[int, int] = dataclasses.field(default_factory=dict)  # Of those that have reported.
     whole: set[int] = dataclasses.field(default_factory=set)
     moved_at: float = 0.0
     told_at: float = 0.0  # When the publisher last heard that.
@@ -44,7 +47,7 @@ class FetchLeader:
     Attributes:
         outbox: Pairs of an address and a message.
         profiles: By rank. The subscriber connects once all are there.
-        newest, specs: What the publisher has last announced.
+        newest, contents: What the publisher has last announced.
         publisher: Its name, or "" until it has been heard from.
     """
 
@@ -52,7 +55,7 @@ class FetchLeader:
         self.outbox: collections.deque[tuple[int, m.Message]] = collections.deque()
         self.profiles: dict[int, m.Profile] = {}
         self.newest: int | None = None
-        self.specs: tuple[m.ArraySpec, ...] | None = None
+        self.contents: m.Contents | None = None
         self.publisher = ""
         self.obstacle: Failure | None = Failure("broken", "it has not answered yet")
         self._size, self._address = size, address
@@ -97,9 +100,9 @@ class FetchLeader:
                 self.publisher, self.obstacle = name, None
                 self.outbox.append((OWN_JOB, m.Connected(self._route)))
                 self.outbox.append((PUBLISHER, m.Watch()))
-            case m.Announce(version, specs, problem):
+            case m.Announce(version, contents, problem):
                 self.newest, self._problem = version, problem
-                self.specs = self.specs if specs is None else specs
+                self.contents = contents or self.contents
                 self.outbox.append((PUBLISHER, m.Watch()))
             case m.Grant():
                 self._on_grant(message, now)
@@ -118,7 +121,10 @@ class FetchLeader:
         fetch = self._fetches.get(grant.fetch)
         if not fetch or not fetch.asked or fetch.grant or fetch.attempts != grant.attempt:
             return  # The publisher will hear that it has ended.
-        fetch.grant, fetch.moved, fetch.whole, fetch.ask_at = grant, {}, set(), None
+        if fetch.wish and (fetch.wish.prefix is None) != (grant.contents is None):
+            raise ProtocolError("a grant for another kind of fetch")
+        fetch.grant, fetch.ask_at = grant, None
+        fetch.moved, fetch.total, fetch.whole = {}, {}, set()
         fetch.moved_at = fetch.told_at = now
         self.outbox.append((OWN_JOB, grant))
 
@@ -147,11 +153,18 @@ class FetchLeader:
 
     def _on_news(self, fetch: _Fetch, report: m.Progress | m.Outcome, now: float) -> None:
         current = fetch.grant is not None and fetch.grant.ticket == report.ticket
+        if current and report.rank not in fetch.total:
+            fetch.total[report.rank] = report.moved
+            if fetch.grant and fetch.grant.contents:  # It has made its destinations.
+                fetch.moved_at = now
+        if current and isinstance(report, m.Progress):
+            fetch.total[report.rank] = report.total
         if current and report.moved > fetch.moved.get(report.rank, 0):
             fetch.moved[report.rank], fetch.moved_at = report.moved, now
             if fetch.asked and now - fetch.told_at >= BEAT_SECONDS:
                 fetch.told_at = now
-                self.outbox.append((PUBLISHER, m.Moving(fetch.number)))
+                moved, total = sum(fetch.moved.values()), sum(fetch.total.values())
+                self.outbox.append((PUBLISHER, m.Moving(fetch.number, moved, total)))
         if isinstance(report, m.Progress):
             return
         if report.failure and _is_final(report.failure, report.relayed):
@@ -219,17 +232,44 @@ class FetchLeader:
             still = now - fetch.moved_at
             if fetch.finish:
                 continue
+            self._tell_wait(fetch, now)
             if not fetch.grant:
                 if now - fetch.gained_at > fetch.timeout:
                     self._time_out(fetch, self._awaited(fetch))
-            elif fetch.grant.relayed:
+            elif fetch.grant.relayed and not self._allocating(fetch):
                 if still > min(_grants.STALL_SECONDS, fetch.timeout / 2):
                     self._retry(fetch, "its relay has stalled", now)
             elif still > fetch.timeout + _DIAGNOSIS_SECONDS:
-                late = min(set(range(self._size)) - fetch.whole)
-                self._time_out(fetch, f"process {late} of this job gets no more bytes")
+                self._time_out(fetch, self._awaited(fetch))
+
+    def _tell_wait(self, fetch: _Fetch, now: float) -> None:
+        """Tells the job's processes what the fetch waits for, whenever that changes."""
+        # To be granted a version once more, after a link has broken, is no progress.
+        afresh = fetch.grant and (fetch.moved or not fetch.setback)
+        since = fetch.moved_at if afresh else fetch.gained_at
+        moves = now - since < (_STILL_SECONDS if fetch.grant else BEAT_SECONDS)
+        why = "" if moves else self._awaited(fetch)
+        for_version = fetch.asked and not fetch.grant and not self._has_version_for(fetch)
+        if (waiting := None if moves else (since, why, for_version)) != fetch.waiting:
+            fetch.waiting = waiting
+            order = m.Waiting(fetch.number, now - since, self.publisher, why, for_version)
+            self.outbox.append((OWN_JOB, order))
+
+    def _allocating(self, fetch: _Fetch) -> set[int]:
+        """The processes that have yet to make destinations for the version that was granted."""
+        without_template = fetch.grant and fetch.grant.contents
+        return set(range(self._size)) - fetch.total.keys() if without_template else set()
+
+    def _has_version_for(self, fetch: _Fetch) -> bool:
+        lowest = fetch.wish.at_least if fetch.wish else None
+        return self.newest is not None and (lowest is None or lowest <= self.newest)
 
     def _awaited(self, fetch: _Fetch) -> str:
+        if allocating := self._allocating(fetch):
+            return f"process {min(allocating)} of this job is still making its destinations"
+        if fetch.grant:
+            late = min(set(range(self._size)) - fetch.whole)
+            return f"process {late} of this job gets no more bytes"
         if absent := set(range(self._size)) - fetch.started:
             return (
                 f"process {min(absent)} of this job has not called fetch, or a computation there "
@@ -237,8 +277,7 @@ class FetchLeader:
             )
         assert fetch.wish
         lowest = fetch.wish.at_least
-        suffices = self.newest is not None and (lowest is None or lowest <= self.newest)
-        if suffices and not self.obstacle:
+        if self._has_version_for(fetch) and not self.obstacle:
             return fetch.setback or "it does not answer"
         wanted = "a version" if lowest is None else f"version {lowest} or later"
         why = self.obstacle.text if self.obstacle else self._problem

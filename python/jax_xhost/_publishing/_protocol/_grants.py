@@ -7,7 +7,7 @@ import dataclasses
 import math
 from typing import Any
 
-from jax_xhost._publishing._protocol._messages import ArraySpec, Wish
+from jax_xhost._publishing._protocol._messages import Contents, Wish
 
 # A fetch whose bytes stand still for this long loses its claim on a snapshot, or gives up a relay.
 # Less wastes the work of a sampler that only paused; more lets a dead one hold up the others.
@@ -34,7 +34,10 @@ class Attempt:
     since: float | None = None
     failed_relays: int = 0
     serial: int = 0  # Of its snapshot, once it is granted.
+    version: int | None = None
     ticket: int = 0
+    moved: int = 0  # Bytes, as its subscriber has last reported them.
+    total: int = 0
     relay: "Attempt | None" = None  # Whose copy it reads, unless it reads the publisher's.
     readers: set["Attempt"] = dataclasses.field(default_factory=set)
     lends: bool = False
@@ -57,7 +60,7 @@ class Snapshots:
     newest: int = 0  # The serial of the snapshot that fetches are given, or 0.
     older: int = 0
     version: int | None = None  # The last that was published, even if its snapshot is lost.
-    specs: tuple[ArraySpec, ...] = ()
+    contents: Contents = dataclasses.field(default_factory=Contents)
     problem: str = ""  # Why it is lost, if so.
     published_at: float = 0.0
     publishing: _Publishing | None = None
@@ -136,6 +139,7 @@ class Grants:
         """Gives it the newest snapshot, at one of the subscribers `relays` if that is possible."""
         del self._waiting[attempt]
         attempt.serial, attempt.ticket, attempt.heard = self.snapshots.newest, ticket, now
+        attempt.version = self.snapshots.version
         if attempt.since is None:
             attempt.since = now
         if self._relays or attempt.wish.lends:
@@ -182,7 +186,7 @@ class Grants:
         self._change(publishing=_Publishing(serial, reused, bool(of_newest)))
         return reused
 
-    def commit_publish(self, version: int, specs: tuple[ArraySpec, ...], now: float) -> None:
+    def commit_publish(self, version: int, contents: Contents, now: float) -> None:
         call, older, newest = self.snapshots.publishing, self.snapshots.older, self.snapshots.newest
         assert call
         if newest and call.reused != newest:
@@ -191,7 +195,7 @@ class Grants:
             older = 0
         self._relays.clear()
         self.snapshots = Snapshots(
-            call.serial, older, version, specs, published_at=now, last_call=call.serial
+            call.serial, older, version, contents, published_at=now, last_call=call.serial
         )
 
     def abort_publish(self, overwritten: bool, why: str) -> None:

@@ -59,6 +59,8 @@ class Member:
                 self.disconnect("the publisher has gone")
             case m.Grant():
                 self.receiver.receive(order)
+            case m.Waiting():
+                self.receiver.note_wait(order, now)
             case m.Finish():
                 self.receiver.finish(order)
 

@@ -58,11 +58,21 @@ class Route:
 
 
 @_record
-class ArraySpec:
+class LeafSpec:
     path: str
+    kind: Literal["array", "key", "numpy", "python", "callable"]
     shape: tuple[int, ...]
-    dtype: str  # For PRNG keys, the name of their implementation.
-    is_key: bool
+    dtype: str  # For PRNG keys the name of their implementation, and for a Python value its type's.
+    size: int  # In bytes.
+
+
+@_record
+class Contents:
+    """What a version has, apart from the values."""
+
+    leaves: tuple[LeafSpec, ...] = ()
+    containers: str = ""  # As `_tree._containers` writes them.
+    digest: str = ""  # Of the other fields.
 
 
 @_record
@@ -123,6 +133,9 @@ class Wish:
     timeout: float
     lends: bool  # Whether others may read what it gets.
     on_gpu: bool  # If so its link is costly to make again, because of NCCL's communicators.
+    strict: bool = False  # Whether it must have every published path.
+    # Only without a template. It then takes every path that starts so, whatever `selection` has.
+    prefix: str | None = None
 
     def __post_init__(self) -> None:
         _require(self.timeout > 0, "a timeout that is not positive")
@@ -160,6 +173,11 @@ class Hello:
 
 
 @_record
+class Inspect:
+    """In place of `Hello`. It is answered with a `Status`, and makes no subscriber."""
+
+
+@_record
 class Watch:
     """Asks for one `Announce`, so that none pile up for a subscriber that is stopped."""
 
@@ -178,6 +196,8 @@ class Moving:
     """The fetch's bytes are arriving, so it still has a claim on its snapshot."""
 
     fetch: int
+    moved: int  # Bytes, in all of its processes.
+    total: int
 
 
 @_record
@@ -258,6 +278,7 @@ class Grant:
     version: int
     link: int
     relayed: bool
+    contents: Contents | None = None  # For a fetch without a template.
 
 
 # From the publisher to a subscriber's process 0.
@@ -276,7 +297,7 @@ class Refused:
 @_record
 class Announce:
     version: int | None
-    specs: tuple[ArraySpec, ...] | None  # None if they have not changed.
+    contents: Contents | None  # None if they have not changed.
     problem: str  # Why there is no version any more, if so.
 
 
@@ -286,6 +307,42 @@ class Rejected:
 
     fetch: int
     failure: Failure
+
+
+# From the publisher to whoever inspects it.
+
+
+@_record
+class FetchStatus:
+    version: int | None  # None while it waits for one.
+    at_least: int | None
+    moved: int
+    total: int  # 0 until its subscriber has reported bytes.
+    idle: float  # Seconds since it asked, was given its version, or last reported bytes.
+    relay: str | None  # The name of the subscriber that it reads from.
+
+
+@_record
+class SubscriberStatus:
+    name: str
+    address: str
+    version: int | None  # The last that it fetched.
+    fetches: tuple[FetchStatus, ...]
+
+    @property
+    def idle(self) -> float:
+        """The longest that one of its fetches has stood still though it has a version, or 0."""
+        return max((f.idle for f in self.fetches if f.version is not None), default=0.0)
+
+
+@_record
+class Status:
+    name: str
+    version: int | None
+    problem: str  # Why that version cannot be fetched, if so.
+    leaves: int
+    size: int  # In bytes.
+    subscribers: tuple[SubscriberStatus, ...]
 
 
 # Within the publisher's job, from process 0.
@@ -348,6 +405,7 @@ class Progress:
     ticket: int
     rank: int
     moved: int
+    total: int
 
 
 @_record
@@ -383,6 +441,17 @@ class Finish:
 
 
 @_record
+class Waiting:
+    """For logs and statistics: the fetch has stood still for `idle` seconds, or goes on again."""
+
+    fetch: int
+    idle: float
+    source: str  # The publisher's name, or "".
+    why: str  # "" once it goes on.
+    for_version: bool  # Whether all is well, and only a version is missing.
+
+
+@_record
 class Alive:
     """Process 0 still keeps the deadlines."""
 
@@ -390,15 +459,15 @@ class Alive:
 LinkReport: TypeAlias = LinkOpened | LinkLost | ServeFailed | Withdrawn
 LinkOrder: TypeAlias = OpenLink | Introduce | CloseLink | Serve
 
-FromSubscriber: TypeAlias = Hello | Watch | Ask | Moving | Ended | LinkReport
+FromSubscriber: TypeAlias = Hello | Inspect | Watch | Ask | Moving | Ended | LinkReport
 FromPublisher: TypeAlias = Welcome | Refused | Announce | Rejected | Grant | LinkOrder
 # What a member tells its process 0, and what it is told.
 Report: TypeAlias = Profile | Started | Progress | Outcome | LinkReport
 _PublisherOrder: TypeAlias = Admitted | Fetched | Left | Keep
-_SubscriberOrder: TypeAlias = Connected | Disconnected | Grant | Finish | Alive
+_SubscriberOrder: TypeAlias = Connected | Disconnected | Grant | Finish | Waiting | Alive
 Order: TypeAlias = _PublisherOrder | _SubscriberOrder | LinkOrder
 
-Message: TypeAlias = FromSubscriber | FromPublisher | Report | Order
+Message: TypeAlias = FromSubscriber | FromPublisher | Status | Report | Order
 
 # Addresses in an outbox. Subscribers have the numbers from 1 up.
 OWN_JOB, PUBLISHER = 0, -1

@@ -4,16 +4,18 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax_xhost._base._errors import MismatchError, PeerError, TransferTimeout, reason_of
 from jax_xhost._publishing._protocol import _messages as m
-from jax_xhost._publishing._protocol._fetch_leader import BEAT_SECONDS
+from jax_xhost._publishing._protocol import _selecting
+from jax_xhost._publishing._protocol._fetch_leader import ALIVE_SECONDS, BEAT_SECONDS
 from jax_xhost._publishing._protocol._links import Links, Running
 from jax_xhost._publishing._protocol._snapshot_store import SnapshotStore
 
 # How much longer than a fetch's timeout a process waits for any word from its process 0.
 LEADER_GRACE_SECONDS = 30.0
+_NO_LEADER = "process 0 of this job is stopped, or has not made this Subscriber"
 
 
 class Destinations(Protocol):
@@ -23,6 +25,22 @@ class Destinations(Protocol):
     def slots(self, paths: Sequence[str]) -> dict[str, Any]: ...
     def put_back(self, leaves: dict[str, Any] | None) -> None: ...
     def to_lend(self, paths: Sequence[str]) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class OpenDestinations(Destinations, Protocol):
+    """An `OpenRequest`, for a fetch without a template."""
+
+    def prepare_for(self, contents: m.Contents) -> None: ...
+    def error(self) -> BaseException | None: ...
+
+
+class Wait(NamedTuple):
+    """What a fetch waits for."""
+
+    since: float
+    why: str
+    for_version: bool = False  # Whether all is well, and only a version is missing.
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,8 +53,10 @@ class LocalFetch:
     began: float
     announced: bool = False  # Whether process 0 has been told of it.
     touched: bool = False  # Whether its destinations may have been written.
+    wait: Wait | None = None  # As process 0 has last said.
     # Of its latest attempt:
     grant: m.Grant | None = None
+    preparing: bool = False  # Whether destinations are being made for it.
     receiving: bool = False
     transfers: list[Running] = dataclasses.field(default_factory=list)
     collected: int = 0  # How many of those have given their destinations back.
@@ -53,6 +73,7 @@ class Receiver:
         self._rank, self._links, self._store, self._outbox = rank, links, store, outbox
         self.fetches: dict[int, LocalFetch] = {}  # Those that have not ended.
         self.leader_heard_at = 0.0
+        self.source = ""  # The publisher's name, once it is known.
         self._lent: dict[int, int] = {}  # The versions of finished fetches, by ticket.
         self._beat_at = 0.0
 
@@ -101,10 +122,29 @@ class Receiver:
         self._stop(fetch)
         fetch.grant, fetch.receiving = grant, True
         fetch.transfers, fetch.collected, fetch.reported = [], 0, 0
-        if not (link := self._links.get(grant.link)):
+        if not self._links.get(grant.link):
             return self._end_attempt(fetch, m.Failure("broken", "its link could not be opened"))
         if fetch.wish.lends:
             self._store.put(grant.ticket, {}, whole=False)
+        if grant.contents and isinstance(fetch.destinations, OpenDestinations):
+            fetch.wish, fetch.preparing = _selecting.for_contents(fetch.wish, grant.contents), True
+            fetch.destinations.prepare_for(grant.contents)
+        else:
+            self._start_receiving(fetch, grant)
+
+    def _end_preparing(self, fetch: LocalFetch) -> None:
+        assert fetch.grant and isinstance(fetch.destinations, OpenDestinations)
+        fetch.preparing = False
+        if error := fetch.destinations.error():
+            why = f"process {self._rank} of this job could make no destinations for version"
+            failure = m.Failure("mismatch", f"{why} {fetch.grant.version}: {reason_of(error)}")
+            return self._give_up(fetch, failure)
+        self._start_receiving(fetch, fetch.grant)
+        self._report_progress(fetch, fetch.grant)
+
+    def _start_receiving(self, fetch: LocalFetch, grant: m.Grant) -> None:
+        if not (link := self._links.get(grant.link)):
+            return self._end_attempt(fetch, m.Failure("broken", "its link has been closed"))
         selection, destinations = fetch.wish.as_it_travels(grant.relayed), fetch.destinations
         for part in selection.parts:
             try:
@@ -113,6 +153,11 @@ class Receiver:
             except Exception as error:
                 destinations.put_back(getattr(error, "dsts", None))
                 return self._end_attempt(fetch, _failure_of(error))
+
+    def note_wait(self, order: m.Waiting, now: float) -> None:
+        self.source = order.source
+        if fetch := self.fetches.get(order.fetch):
+            fetch.wait = Wait(now - order.idle, order.why, order.for_version) if order.why else None
 
     def finish(self, order: m.Finish) -> None:
         if fetch := self.fetches.get(order.fetch):
@@ -135,13 +180,27 @@ class Receiver:
     @property
     def waits_for_device(self) -> bool:
         """If so, nothing will tell when `step` can go on."""
-        return not all(fetch.announced for fetch in self.fetches.values())
+        return any(not fetch.announced or fetch.preparing for fetch in self.fetches.values())
+
+    def wait_of(self, fetch: LocalFetch, now: float) -> Wait | None:
+        """None while its bytes are moving, in any of the job's processes."""
+        heard = max(fetch.began, self.leader_heard_at)
+        if not fetch.announced:
+            return Wait(fetch.began, "a computation here still uses its destinations")
+        if self._rank and now - heard > 2 * ALIVE_SECONDS:
+            return Wait(heard, _NO_LEADER)
+        if not fetch.wait and not fetch.grant:
+            return Wait(fetch.began, "it has not been given a version yet")
+        return fetch.wait
 
     def step(self) -> bool:
         """Takes one fetch a step further, if any can go on, and says whether it has."""
         for fetch in self.fetches.values():
             if not fetch.announced and fetch.destinations.is_ready():
                 self._announce(fetch, None)
+                return True
+            if fetch.preparing and fetch.destinations.is_ready():
+                self._end_preparing(fetch)
                 return True
             if fetch.receiving and self._collect_next(fetch):
                 return True
@@ -152,13 +211,17 @@ class Receiver:
             return
         self._beat_at = now
         for fetch in list(self.fetches.values()):
-            if fetch.receiving and fetch.grant and (moved := fetch.moved()) > fetch.reported:
-                fetch.reported = moved
-                self._outbox.append(m.Progress(fetch.number, fetch.grant.ticket, self._rank, moved))
+            if fetch.receiving and fetch.grant and fetch.moved() > fetch.reported:
+                self._report_progress(fetch, fetch.grant)
             silence = now - max(fetch.began, self.leader_heard_at)
             if self._rank and silence > fetch.wish.timeout + LEADER_GRACE_SECONDS:
-                why = "process 0 of this job is stopped, or has not made this Subscriber"
-                self._give_up(fetch, m.Failure("timeout", why))
+                self._give_up(fetch, m.Failure("timeout", _NO_LEADER))
+
+    def _report_progress(self, fetch: LocalFetch, grant: m.Grant) -> None:
+        fetch.reported, total = fetch.moved(), sum(each.progress()[1] for each in fetch.transfers)
+        self._outbox.append(
+            m.Progress(fetch.number, grant.ticket, self._rank, fetch.reported, total)
+        )
 
     def _announce(self, fetch: LocalFetch, failure: m.Failure | None) -> None:
         fetch.announced = True
@@ -170,7 +233,7 @@ class Receiver:
         if not self._links.get(fetch.grant.link if fetch.grant else 0):  # Ctrl-C has hit `cancel`.
             self._end_attempt(fetch, m.Failure("broken", "the fetch was being cancelled"))
             return True
-        if not fetch.transfers[part].done():
+        if fetch.preparing or not fetch.transfers[part].done():
             return False
         if failure := self._collect(fetch):
             self._end_attempt(fetch, failure)
@@ -216,7 +279,7 @@ class Receiver:
                 self._collect(fetch)
             # NCCL may have written more than it has reported.
             fetch.touched |= bool(fetch.moved() or (fetch.wish.on_gpu and fetch.transfers))
-            fetch.receiving = False
+            fetch.receiving = fetch.preparing = False
 
     def _give_up(self, fetch: LocalFetch, failure: m.Failure) -> None:
         if fetch.announced:

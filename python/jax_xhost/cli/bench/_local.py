@@ -31,7 +31,7 @@ def plan(options: Options, transports: Sequence[str]) -> list[Options]:
     alone = [name for name in ping_pong if name in ("reshard", "pages")]
     groups = [[name for name in ping_pong if name not in alone], *([name] for name in alone)]
     kinds = [dataclasses.replace(options, workloads=group) for group in groups if group]
-    for name in "memory", "convert", "staged", "busy", "publish", "crowd":
+    for name in "memory", "convert", "staged", "busy", "publish", "server", "crowd":
         if name in options.workloads:
             kinds.append(dataclasses.replace(options, workloads=[name], methods=["xhost"]))
     if "stages" in options.workloads:
@@ -56,7 +56,7 @@ def without_repeats(jobs: list[Options]) -> list[Options]:
         if job.transport == "shm"
         else job
         for job in jobs
-        if job.transport != "shm" or job.workloads not in (["staged"], ["busy"])
+        if job.transport != "shm" or job.workloads not in (["staged"], ["busy"], ["server"])
     ]
 
 

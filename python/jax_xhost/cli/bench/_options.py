@@ -22,6 +22,7 @@ WORKLOADS = (
     "staged",
     "busy",
     "publish",
+    "server",
     "crowd",
     "stages",
     "pipeline",

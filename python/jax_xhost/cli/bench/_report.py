@@ -1,12 +1,12 @@
 """Prints results as they arrive, and their ratios at the end."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
 
-from jax_xhost.cli._arguments import MIB, format_time
+from jax_xhost.cli._arguments import MIB, format_time, table
 from jax_xhost.cli.bench._options import AGAINST
 from jax_xhost.cli.bench._results import Result, Row
 from jax_xhost.cli.bench._spread import FEWEST_ROUNDS
@@ -22,6 +22,9 @@ _COLUMNS: list[tuple[str, str, Callable[[Row], str]]] = [
     ("step", "step", lambda row: format_time(row["step"])),
     ("steps", "steps", lambda row: f"{row['steps']}, at most {row['most_steps']}"),
     ("programs", "programs", lambda row: f"{row['programs']}, then {row['later_programs']}"),
+    ("held, p50", "hold_p50", lambda row: format_time(row["hold_p50"])),
+    ("held, p99", "hold_p99", lambda row: format_time(row["hold_p99"])),
+    ("threads", "added_threads", lambda row: f"+{row['added_threads']}"),
     ("spread", "spread", lambda row: f"{row['spread']:.0%}"),
     ("samples", "samples", lambda row: str(row["samples"])),
     ("first call", "first", lambda row: format_time(row["first"])),
@@ -58,7 +61,7 @@ class Report:
             cells.append(
                 [row["method"], *(show(row) if f in row else "" for _, f, show in columns)]
             )
-        lines = ["", f"{result['title']}, over {result['transport']}", *_table(cells)]
+        lines = ["", f"{result['title']}, over {result['transport']}", *table(cells)]
         for row in result["rows"]:
             if "skipped" in row and (key := (row["method"], row["skipped"])) not in self._explained:
                 self._explained.add(key)
@@ -87,9 +90,9 @@ class Report:
                     others.append([*where, name, *_figure(result, name, "")])
         if compared[1:]:
             print("\nSpeed of xhost as a multiple of each. JAX is the fastest of JAX's own ways.")
-            print(*_table(compared, left=3), sep="\n")
+            print(*table(compared, left=3), sep="\n")
         if others:
-            print("\nOther ratios, and their quartiles", *_table(others, left=3), sep="\n")
+            print("\nOther ratios, and their quartiles", *table(others, left=3), sep="\n")
         reasons = {s["withheld"] for result in self.results for s in result["spreads"].values()}
         for reason, advice in _WITHHELD.items():
             if reason in reasons:
@@ -111,16 +114,3 @@ def _figure(result: Result, name: str, unit: str) -> list[str]:
         spread["withheld"] or f"{result['ratios'][name]:.2f}{unit}",
         quartiles if spread["rounds"] >= FEWEST_ROUNDS else "",
     ]
-
-
-def _table(cells: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """Lines in which the first `left` columns are aligned left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = (
-        "".join(
-            f"  {cell:<{width}}" if i < left else f"  {cell:>{width}}"
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
-    return [line for line in lines if line]

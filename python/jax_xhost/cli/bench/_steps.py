@@ -28,6 +28,8 @@ _FFI_VERSION = (0, 3)
 # XLA runs a program of fewer than 1,000 operations on the calling thread, too.
 _STATE_ELEMENTS = 4096
 
+_step_seconds = STEP_SECONDS
+
 
 class _Metadata(ctypes.Structure):
     """XLA_FFI_Metadata, up to the version that a handler must state."""
@@ -57,7 +59,7 @@ def _handle(frame: Any) -> None:
     if extension and extension.contents.type == _METADATA_EXTENSION:
         extension.contents.metadata.contents.version[:] = _FFI_VERSION
     else:
-        time.sleep(STEP_SECONDS)
+        time.sleep(_step_seconds)
 
 
 _HANDLER = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(_CallFrame))(_handle)
@@ -96,8 +98,10 @@ def one_queue() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def training() -> Iterator[Callable[[], int]]:
+def training(step_seconds: float = STEP_SECONDS) -> Iterator[Callable[[], int]]:
     """Keeps the first local device's queue full. Its value gives the steps that have ended."""
+    global _step_seconds
+    _step_seconds = step_seconds
     first = _step()(jnp.zeros(_STATE_ELEMENTS)).block_until_ready()
     queue = collections.deque([first])
     stop, ended = threading.Event(), 0
@@ -124,3 +128,4 @@ def training() -> Iterator[Callable[[], int]]:
         stop.set()
         thread.join()
         jax.block_until_ready(list(queue))
+        _step_seconds = STEP_SECONDS

@@ -21,6 +21,7 @@ from jax_xhost.cli.bench import (
     _pingpong,
     _pipeline,
     _publish,
+    _server,
     _staged,
     _stages,
 )
@@ -76,6 +77,8 @@ def _measure(context: Context, network: str) -> Iterator[Result]:
             yield _publish.measure(context)
         elif workload == "stages":
             yield _stages.measure(context)
+        elif workload == "server":
+            yield _server.measure(context)
         elif workload == "crowd":
             for nbytes in _crowd.SIZES:
                 yield _crowd.measure(context, nbytes)

@@ -1,0 +1,1 @@
+"""Safetensors files, for `pull` and `serve`. Importing these modules needs that extra."""
