@@ -24,7 +24,7 @@ from harness import (
     pointers,
 )
 from harness.arrays import scattered
-from jax_xhost._memory import _grouping
+from jax_xhost._memory import _grouping, _outflow
 from jax_xhost.cli.bench import _steps
 from jax_xhost.cli.bench._cases import model_shapes
 
@@ -97,6 +97,26 @@ def test_a_busy_sender_cuts_most_of_its_budget_in_one_turn(pair):
             if me.rank == 0:
                 eventually(lambda: bytes_in_parts() - before > BUDGET / 2, timeout=20)
                 assert bytes_in_parts() - before <= BUDGET and jax_xhost.stats()["staged"] == 0
+        transfer.wait()
+        if me.rank == 1:
+            assert_equal(transfer.result(), values)
+
+
+def test_an_idle_sender_reads_only_a_little_ahead_of_a_slow_receiver(pair):
+    @pair.run
+    def _(me):
+        values = pattern(3 * MIB)
+        src = me.array(values, 0)
+        dst = jax_xhost.recycle(me.zeros_like(values, 1)) if me.rank else me.spec(values, 1)
+        never_busy = mock.patch.object(_outflow, "_BUSY_SECONDS", 1000)  # However slow the machine.
+        with _steps.one_queue(), device_held() if me.rank == 1 else never_busy:
+            transfer = me.start(src, dst, budget=1 if me.rank == 1 else BUDGET)
+            if me.rank == 0:
+                eventually(lambda: jax_xhost.stats()["staged"] >= BUDGET / 4, timeout=20)
+                with pytest.raises(TimeoutError):
+                    transfer.wait(timeout=0.3)
+                assert jax_xhost.stats()["staged"] < BUDGET / 2
+            me.barrier()
         transfer.wait()
         if me.rank == 1:
             assert_equal(transfer.result(), values)

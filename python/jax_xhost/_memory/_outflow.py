@@ -1,15 +1,16 @@
 """The sending half of staging: reads chunks from devices, and lends them to the core.
 
-All the groups that fit the window are launched together, so they wait in the device's queue once
-and not one after another. A chunk that is a whole shard needs no program at all.
+On a busy device, all the groups that fit the window are launched together, so they wait in its queue
+once and not one after another. A chunk that is a whole shard needs no program at all.
 """
 
 import collections
 import dataclasses
 import heapq
 import threading
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +25,10 @@ from jax_xhost._memory._shards import DeviceSources
 from jax_xhost._tree._leaf import Side
 
 _DELETED = "a source was deleted or donated while it was being staged; call wait() before that"
+# A device counts as busy while our programs take longer than this from launch to end. Otherwise
+# only a few groups are read ahead, since more would only take fresh memory, which is slow to touch.
+_BUSY_SECONDS = 0.03
+_GROUPS_AHEAD_WHEN_IDLE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +49,13 @@ class _Lent:
     data: NDArray[np.uint8]
     footprint: int
     end: int  # The bytes of its flow, up to and including this chunk.
+
+
+class _Running(NamedTuple):
+    """A program that has not been seen to end."""
+
+    result: Any
+    launched_at: float
 
 
 def pack_launches(sources: list[_packing.Source]) -> Iterator[tuple[list[int], _packing.Launch]]:
@@ -73,7 +85,8 @@ class Outflow:
         # A heap, by the number of each group's first chunk.
         self._unread = [(_first_number(group), group) for group in schedule.groups[flow]]
         self._reads: dict[int, Any] = {}  # By number, the arrays that are on their way to the host.
-        self._running: collections.deque[Any] = collections.deque()  # A result of each program.
+        self._running: collections.deque[_Running] = collections.deque()
+        self._is_device_busy = False
         self._lent: collections.deque[_Lent] = collections.deque()
         self._lending = threading.RLock()  # Guards `_lent`.
         self._footprint = 0  # Of `_reads` and `_lent`.
@@ -82,6 +95,7 @@ class Outflow:
 
     def step(self) -> Step:
         self._exchange(0)
+        self._watch_device()
         self._drop_unneeded()
         if self.wanted <= 0:  # The two ends have yet to agree, or there is nothing more to do.
             return Step.IDLE
@@ -106,9 +120,19 @@ class Outflow:
             while self._lent and self._lent[0].end <= through:
                 self._footprint -= self._lent.popleft().footprint
 
+    def _watch_device(self) -> None:
+        """Forgets the programs that have ended, and judges the device by how long they take."""
+        long_ago = time.monotonic() - _BUSY_SECONDS
+        while self._running and _is_ready(self._running[0].result):
+            self._is_device_busy &= self._running.popleft().launched_at < long_ago
+        if self._running and self._running[0].launched_at < long_ago:
+            self._is_device_busy = True
+
+    def _window(self) -> int:
+        few = _GROUPS_AHEAD_WHEN_IDLE * self._schedule.group_size
+        return self._schedule.window if self._is_device_busy else min(few, self._schedule.window)
+
     def _drop_unneeded(self) -> None:
-        while self._running and _is_ready(self._running[0]):
-            self._running.popleft()
         # The core skips tied leaves, but they may have been read ahead.
         for number in [n for n in self._reads if not 0 < self.wanted <= n]:
             del self._reads[number]
@@ -122,7 +146,7 @@ class Outflow:
         chunks, later = self._split_at_batch(group)
         footprint = sum(chunk.footprint for chunk in chunks)
         is_stalled = not self._lent and self.wanted not in self._reads
-        fits = self._footprint + footprint <= self._schedule.window or is_stalled
+        fits = self._footprint + footprint <= self._window() or is_stalled
         if group and not (chunks and fits):
             return False
         heapq.heappop(self._unread)
@@ -154,7 +178,7 @@ class Outflow:
         packed: dict[int, Any] = {}
         for members, launch in pack_launches(sources):
             packed |= dict(zip(members, launch.run(), strict=True))
-            self._running.append(packed[members[0]])
+            self._running.append(_Running(packed[members[0]], time.monotonic()))
         # An array keeps its host copy for as long as it lives, so a shard gets a new handle.
         arrays = [
             packed[at] if at in packed else _compat.new_handle(source.shard)
