@@ -4,6 +4,7 @@ import types
 from unittest import mock
 
 import jax
+import jax.extend.backend
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
@@ -58,6 +59,26 @@ def test_cpu_arrays_reach_the_right_process_when_the_default_backend_numbers_the
         values = pattern((6, 4))
         src = me.array(values, me.sharding([0, 1, 2], "x"))
         result = me.transfer(src, me.zeros_like(values, me.sharding([1, 2], (None, "x"))))
+        if me.rank:
+            assert_equal(result, values)
+        me.barrier()
+
+
+def test_a_job_needs_no_cpu_backend(spawn):
+    @spawn("shm", 2).call
+    def _(me):
+        cpu, rank = jax.extend.backend.get_backend(), jax.process_index()
+
+        def process_index(backend=None):
+            if backend:
+                raise RuntimeError(f"Unknown backend {backend}")
+            return rank
+
+        jax.default_backend = lambda: "tpu"
+        jax.extend.backend.backends = lambda: {"tpu": cpu}
+        jax.process_index = process_index
+        values = pattern(8)
+        result = me.transfer(me.array(values, 0), me.zeros_like(values, 1))
         if me.rank:
             assert_equal(result, values)
         me.barrier()

@@ -24,7 +24,7 @@ from harness import (
     pointers,
 )
 from harness.arrays import scattered
-from jax_xhost._memory import _grouping, _outflow
+from jax_xhost._memory import _chunks, _device, _grouping, _outflow, _packing, _shards
 from jax_xhost.cli.bench import _steps
 from jax_xhost.cli.bench._cases import model_shapes
 
@@ -212,6 +212,54 @@ def test_the_strictest_global_promotion_rules_reach_the_workers_and_change_nothi
                 jax.config.update(name, value)
         if me.rank == 1:
             assert_equal(result, scattered(new, old, **options))
+
+
+def test_a_group_that_began_with_a_skipped_chunk_does_not_hold_up_the_wanted_one():
+    """The core skips tied leaves, and `convert` makes a batch only when the last has left."""
+    shard = jnp.arange(4, dtype=jnp.uint8)
+    box = _shards.whole_box(shard)
+    tied, wanted, unmade = chunks = [_chunks.Chunk(n + 1, n, [0], box, 4, 4) for n in range(3)]
+    flow, lent = _chunks.Flow(1, reads=True), []
+    groups = {flow: [[tied, unmade], [wanted]]}
+    schedule = _chunks.Schedule(None, {c.number: c for c in chunks}, groups, KIB, MIB)
+
+    def lend(peer, sources, address, emptied):
+        lent.extend([address] if address else [])
+        return (unmade if lent else wanted).number, 0
+
+    sources = types.SimpleNamespace(locate=lambda *_: _packing.Source(shard, box))
+    side = types.SimpleNamespace(leaves=[types.SimpleNamespace(bits=8)] * 3)
+    given = {chunk.leaf: _outflow.Given(sources, chunk.leaf) for chunk in (tied, wanted)}
+    outflow = _outflow.Outflow(types.SimpleNamespace(lend=lend), schedule, flow, side, given)
+    eventually(lambda: outflow.step() and lent, timeout=5)
+
+
+def test_a_call_that_is_bound_again_while_its_stage_is_being_made_keeps_one_stage(pair):
+    """A signal handler may do that, by waiting for the transfer."""
+
+    @pair.run
+    def _(me):
+        bind, make_stage, binding = _device.DeviceMemory.bind, _device.Stage, []
+
+        def remember(*arguments):
+            binding.append(arguments)
+            bind(*arguments)
+
+        def make_and_be_interrupted(*arguments):
+            stage = make_stage(*arguments)
+            if binding:
+                bind(*binding.pop())
+                eventually(lambda: jax_xhost.stats()["staged"] == values.nbytes)
+            return stage
+
+        values = pattern(MIB // 4)
+        with (
+            mock.patch.object(_device.DeviceMemory, "bind", remember),
+            mock.patch.object(_device, "Stage", make_and_be_interrupted),
+        ):
+            result = me.transfer(me.array(values, 0), me.zeros_like(values, 1), timeout=20)
+        if me.rank == 1:
+            assert_equal(result, values)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -54,7 +54,7 @@ class DeviceMemory(CallMemory):
             return
         destinations, terms = self.destinations, self._terms
         assert isinstance(destinations, Destinations | DeviceArrivals | None)
-        stage = self._stage or Stage(
+        made = self._stage or Stage(
             self._event,
             terms.core.workers,
             planned,
@@ -62,7 +62,12 @@ class DeviceMemory(CallMemory):
             destinations.parts(planned) if destinations else [],
             terms.budget,
         )
-        self._planned, self._stage = planned, stage
+        # A signal handler may have bound the call meanwhile, and even seen it end.
+        if self._released:
+            return
+        self._planned = planned
+        stage = self._stage = self._stage or made
+        stage.take_destinations()
         if not terms.streamed:
             for sources in self.batches:
                 self._give(stage, sources)

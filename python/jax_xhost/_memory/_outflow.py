@@ -1,7 +1,7 @@
 """The sending half of staging: reads chunks from devices, and lends them to the core.
 
-On a busy device, all the groups that fit the window are launched together, so they wait in its queue
-once and not one after another. A chunk that is a whole shard needs no program at all.
+On a busy device, all the groups that fit the window are launched together, so they wait in its
+queue once and not one after another. A chunk that is a whole shard needs no program at all.
 """
 
 import collections
@@ -137,17 +137,21 @@ class Outflow:
         for number in [n for n in self._reads if not 0 < self.wanted <= n]:
             del self._reads[number]
             self._footprint -= self._schedule.chunks[number].footprint
+        # What is left of their groups moves back, or it could keep the wanted chunk waiting.
+        while self._unread and self._unread[0][0] < self.wanted:
+            _, group = heapq.heappop(self._unread)
+            if rest := [chunk for chunk in group if chunk.number >= self.wanted]:
+                heapq.heappush(self._unread, (_first_number(rest), rest))
 
     def _launch(self) -> bool:
         """Starts to read the next group, if it has sources and there is room for it."""
         if not self._unread or len(self._running) >= MOST_PROGRAMS_AT_ONCE:
             return False
-        group = [chunk for chunk in self._unread[0][1] if chunk.number >= self.wanted]
-        chunks, later = self._split_at_batch(group)
+        chunks, later = self._split_at_batch(self._unread[0][1])
         footprint = sum(chunk.footprint for chunk in chunks)
         is_stalled = not self._lent and self.wanted not in self._reads
         fits = self._footprint + footprint <= self._window() or is_stalled
-        if group and not (chunks and fits):
+        if not (chunks and fits):
             return False
         heapq.heappop(self._unread)
         if later:
@@ -163,7 +167,7 @@ class Outflow:
 
         A group cannot wait for all its batches, as one may not be made until another has left.
         """
-        first = self._given.get(self._schedule.chunks[_first_number(group)].leaf) if group else None
+        first = self._given.get(self._schedule.chunks[_first_number(group)].leaf)
         now: list[Chunk] = []
         later: list[Chunk] = []
         for chunk in group:

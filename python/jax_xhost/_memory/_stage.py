@@ -35,18 +35,22 @@ class Stage:
         self._event, self._chunks = event, schedule.chunks
         self.program, self.numbers = schedule.program, range(1, len(schedule.chunks) + 1)
         self._given: dict[int, Given] = {}
-        writer = Writer(planned.dst, parts, planned.plan.accumulate)
+        self._writer = Writer(planned.dst, parts, planned.plan.accumulate)
         self._outflows, inflows = [], []
         for flow in schedule.groups:
             if flow.reads:
                 assert src is not None
                 self._outflows.append(Outflow(event, schedule, flow, src, self._given))
             else:
-                inflows.append(Inflow(event, schedule, flow, writer))
+                inflows.append(Inflow(event, schedule, flow, self._writer))
         self._pumps = [
             Pump(event, workers, [flow.step for flow in self._outflows]),
             Pump(event, workers, [flow.step for flow in inflows]),
         ]
+
+    def take_destinations(self) -> None:
+        """Until this is called, making the stage has had no effect."""
+        self._writer.attach()
 
     def give(self, members: Sequence[int], sources: DeviceSources) -> None:
         """These are the call's leaves `members`."""

@@ -61,6 +61,7 @@ class Writer:
         self._lock, self._stopped = threading.RLock(), False
         self._arrays: dict[int, Any] = {}  # Those that no chunk has reached.
         self._opened: dict[int, _Opened] = {}
+        self._parts: list[tuple[dict[int, int], Destinations]] = []
         for number, (members, destinations) in enumerate(parts):
             own = {
                 i: at
@@ -68,6 +69,11 @@ class Writer:
                 if side.leaves[i].devices and side.leaves[i].host == (number > 0)
             }
             self._arrays |= {i: destinations.array(at) for i, at in own.items()}
+            self._parts.append((own, destinations))
+
+    def attach(self) -> None:
+        """From now on, the destinations get their arrays from this writer."""
+        for own, destinations in self._parts:
             destinations.collect = functools.partial(self._collect, own)
 
     def write(self, chunks: list[tuple[Chunk, NDArray[np.uint8]]]) -> list[Any]:

@@ -48,7 +48,7 @@ def process_of(device: Any) -> int:
 @functools.cache
 def _numbers_may_differ() -> bool:
     """If so, this also tells the job's other processes both of this one's numbers."""
-    if jax.default_backend() in ("cpu", "gpu"):
+    if jax.default_backend() in ("cpu", "gpu") or "cpu" not in jax.extend.backend.backends():
         return False
     if _compat.store_client():
         JobStore().put(_PROCESS_KEY.format(jax.process_index("cpu")), str(jax.process_index()))
