@@ -5,6 +5,7 @@ is exiting, when unfinished sends still need them. And all are joined before the
 since a thread that is inside JAX or our C++ at that moment would abort the process.
 """
 
+import contextlib
 import heapq
 import itertools
 import os
@@ -72,6 +73,9 @@ class Workers:
     def __init__(self) -> None:
         # Signal handlers and finalizers may add to a SimpleQueue. None tells one worker to end.
         self._tasks: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        # Workers wait for this to be released, and not on the queue: before Python 3.13, a `get`
+        # that is woken for nothing after its timeout has run out then waits for ever.
+        self._bell = threading.Lock()
         self.threads: list[threading.Thread] = []
         self._stopped = False
         try:
@@ -82,7 +86,7 @@ class Workers:
             raise
 
     def submit(self, task: Task) -> None:
-        self._tasks.put(task)
+        self._put(task)
 
     def run_surely(self, task: Callable[[], None]) -> None:
         """Submits a task that may run twice. Once the workers are stopping, the caller runs it."""
@@ -95,7 +99,7 @@ class Workers:
         """Tells the threads to end after the tasks that are due. Paused tasks are dropped."""
         self._stopped = True
         for _ in range(_WORKERS):
-            self._tasks.put(None)
+            self._put(None)
 
     def _work(self) -> None:
         paused: list[_Paused] = []  # A heap.
@@ -109,9 +113,26 @@ class Workers:
             del task  # Or an idle worker would keep its arrays alive.
 
     def _next_task(self, paused: list[_Paused]) -> Task | None:
-        if not paused:
-            return self._tasks.get()
+        """A new task, or else a paused one that is due. It waits until there is either."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                task = self._tasks.get_nowait()
+                if not self._tasks.empty():
+                    self._ring()  # For the other worker.
+                return task
+            if not paused:
+                self._bell.acquire()
+            elif (left := paused[0].due - time.monotonic()) > 0:
+                self._bell.acquire(timeout=left)
+            else:
+                return heapq.heappop(paused).task
+
+    def _put(self, task: Task | None) -> None:
         try:
-            return self._tasks.get(timeout=max(paused[0].due - time.monotonic(), 0))
-        except queue.Empty:
-            return heapq.heappop(paused).task
+            self._tasks.put(task)
+        finally:
+            self._ring()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(RuntimeError):  # It has been rung already.
+            self._bell.release()
