@@ -32,6 +32,7 @@ class Collector(registry.Collector):
     """This process's transfers, fetches and subscribers. It does nothing until it is scraped."""
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the current metrics. `prometheus_client` calls it at each scrape."""
         yield from _ended()
         yield from _pending()
         yield from _subscribers()

@@ -10,8 +10,9 @@ class TransferError(RuntimeError):
     """A transfer failed. Nothing more is written to its destinations.
 
     Attributes:
-        dsts: The destinations, handed back; `None` if `result()` had already returned them.
-        peer: The other process's index (on a link, its address), if one is to blame.
+        dsts: The destinations, handed back. Their values may be partly new. It is `None` if
+            `result()` had already returned them.
+        peer: The other process's index (on a link or in a fetch, an address), if one is to blame.
         cancelled: Whether the cause was `cancel()`, here or at the peer.
     """
 

@@ -24,8 +24,9 @@ from jax_xhost._tree._template import NOT_GIVEN, ShardingChoice
 class Link:
     """A connection to another job, from `connect` or `Listener.accept`.
 
-    Every process of both jobs makes every call, whether or not it holds a shard. Neither job needs
-    to know the other's shardings. A link that is dropped closes once its transfers have ended.
+    Either job may send, and every send arrives, in order. Every process of both jobs makes every
+    call, whether or not it holds a shard. Neither job needs to know the other's shardings. A link
+    is a context manager, and one that is dropped closes once its transfers have ended.
     """
 
     def __init__(self, session: Session, first_rank: int, peers: range) -> None:
@@ -63,10 +64,21 @@ class Link:
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Starts to send the arrays, or their entries at `index`. The transfer's result is None.
+        """Starts to send arrays to the other job, which calls `receive`.
 
-        With `convert` it sends that function's result, and waits for the peer whenever `budget`
-        bytes of that are on one device.
+        Args:
+            arrays: An array or a pytree of them. Python and NumPy leaves travel by value.
+            index: The entries to send, in the forms of `transfer`'s `src_index`. By default, all.
+            axis: The axis of `index`.
+            convert: A function that `jax.jit` accepts. Its result is sent in place of `arrays`.
+            budget: The most bytes of converted data that wait on one device; above that, the call
+                waits for the other job. It also limits staging's host buffers. By default, 256 MiB.
+            tag: A send matches the other job's next receive with the same tag.
+            timeout: Seconds without progress after which the transfer fails, or `math.inf`.
+                Waiting for the other job's call counts. By default it is the configured timeout.
+
+        Returns:
+            A `Transfer`, whose result is `None`. Its `wait()` returns when all has arrived.
         """
         options = Options(index, None, axis, False, convert, budget)
         return self._start("send", self._outward, arrays, None, options, tag, timeout)
@@ -83,12 +95,26 @@ class Link:
         tag: str | None = None,
         timeout: float | None = None,
     ) -> Transfer:
-        """Starts to receive into `dsts`, or into their entries at `index`, and consumes them.
+        """Starts to receive what the other job sends.
 
-        Without `dsts` it receives whatever is sent, into new memory. `sharding` says where: on a
-        `Sharding`, a `Device` or a `PartitionSpec`, or as NumPy arrays for "host". It may also be a
-        function from a leaf's path and `ShapeDtypeStruct` to one of those, which is called on
-        another thread. By default each process gets each whole array on its first device.
+        Args:
+            dsts: A tree with the sender's leaf paths. Its arrays and `Slot`s are consumed and
+                written in place, and a `jax.ShapeDtypeStruct` with a sharding is allocated. Leave
+                it out to receive whatever is sent, into new memory.
+            sharding: Where that new memory is: a `Sharding`, a `Device`, a `PartitionSpec`, or
+                "host" for NumPy arrays. It may also be a function from a leaf's path and
+                `ShapeDtypeStruct` to one of those, which is called on another thread. By default
+                each process gets each whole array on its first device.
+            index: The entries of `dsts` to write, in the forms of `transfer`'s `dst_index`.
+            axis: The axis of `index`.
+            accumulate: Whether to add to `dsts` instead of overwriting them.
+            budget: The most bytes that staging keeps in host buffers. By default, 256 MiB.
+            tag: A send matches the other job's next receive with the same tag.
+            timeout: Seconds without progress after which the transfer fails, or `math.inf`.
+                Waiting for the other job's call counts. By default it is the configured timeout.
+
+        Returns:
+            A `Transfer`, whose `result()` gives the received tree.
         """
         options = Options(None, index, axis, accumulate, None, budget)
         if dsts is not NOT_GIVEN and sharding is None:

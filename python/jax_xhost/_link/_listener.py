@@ -20,11 +20,11 @@ from jax_xhost._runtime import _lifecycle
 
 
 class Listener:
-    """Takes links from other jobs. Get one from `listen`.
+    """Accepts links from other jobs. Get one from `listen`. It is a context manager.
 
     Attributes:
-        address: What other jobs pass to `connect`, with the real port if 0 was asked for, and
-            one of this host's addresses if all were.
+        address: What other jobs pass to `connect`. It has the real port if you asked for port 0,
+            and one of this host's addresses if you listen on all of them.
     """
 
     def __init__(self, address: str, secret: str | bytes, name: str | None = None) -> None:
@@ -50,10 +50,17 @@ class Listener:
             raise
 
     def accept(self, timeout: float | None = None) -> Link:
-        """Waits for another job to connect. Every process of this job calls it.
+        """Waits for another job to connect, and returns the link to it.
 
-        It can be polled, with a timeout of 0 too. All processes get the link in the same call, so
-        each call first waits until all have made it, for up to the configured timeout.
+        Every process of this job calls it. All get the link in the same call, so each call first
+        waits until all have made it, for up to the configured timeout.
+
+        Args:
+            timeout: The most seconds to wait for a job, or 0 to poll. By default it is the
+                configured timeout.
+
+        Raises:
+            TransferTimeout: No job has connected in time. You can call it again.
         """
         seconds = _settings.timeout_or_default(timeout, polls=True)
         deadline = deadline_after(seconds)
@@ -176,10 +183,19 @@ class _Caller:
 def connect(
     address: str, *, secret: str | bytes, timeout: float | None = None, name: str | None = None
 ) -> Link:
-    """Links this job to the one listening at `address`. Every process of this job calls it.
+    """Links this job to one that has called `listen`. Every process of this job calls it.
 
-    It keeps trying until the other job has accepted or `timeout` seconds have passed. `name` is
-    what the other job calls this one: by default, process 0's "host:pid".
+    It keeps trying until the other job has accepted, so the two may start in either order.
+
+    Args:
+        address: The listener's "host:port" or "[::1]:port".
+        secret: The secret that the listener was given.
+        timeout: The most seconds to keep trying. By default it is the configured timeout.
+        name: What the other job calls this one. By default, process 0's "host:pid".
+
+    Raises:
+        TransferTimeout: The other job has not accepted in time.
+        PeerError: Its secret or its protocol version differs.
     """
     caller, name = _Caller(address, secret, timeout), parse_name(name)
     _lifecycle.refuse_if_forked()

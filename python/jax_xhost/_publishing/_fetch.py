@@ -105,7 +105,10 @@ class Outcomes:
 
 
 class Fetch(Transfer):
-    """It ends when all of the job's processes have one whole version, or fails in all of them."""
+    """A `Transfer` of one published version, from `Subscriber.fetch`.
+
+    It ends when all of the job's processes have the same whole version, or fails in all of them.
+    """
 
     def __init__(
         self,
@@ -131,23 +134,30 @@ class Fetch(Transfer):
 
     @property
     def version(self) -> int | None:
-        """The one that `result()` holds. None until the fetch has ended well."""
+        """The version that `result()` holds, or `None` until the fetch has succeeded."""
         return self._outcome.version
 
     def result(self, *, timeout: float | None = None) -> Any:
-        """The destinations, with the values of one version. It waits as `wait` does."""
+        """Waits as `wait` does, and returns the destinations with the values of one version.
+
+        Args:
+            timeout: The most seconds to wait in this call. The fetch goes on afterwards.
+        """
         self.wait(timeout=timeout)
         return self._request.tree(whole=True)
 
     def progress(self) -> tuple[int, int]:
-        """Of the latest attempt, so it goes back when the fetch starts again."""
+        """Returns the bytes received and their total. It goes back if the fetch starts again."""
         each = [transfer.progress() for transfer in list(self._local.transfers)]
         return sum(done for done, _ in each), sum(total for _, total in each)
 
     def cancel(self) -> Any:
-        """Gives back the destinations, unchanged, if no byte has come. Otherwise returns None.
+        """Stops the fetch if no byte has arrived yet. Later fetches are not affected.
 
         This job's other processes get a `TransferError` whose `cancelled` is true.
+
+        Returns:
+            The destinations, unchanged, or `()` if there are none. `None` if it is too late.
         """
         _lifecycle.refuse_if_forked()
         if not self._loop.between_steps(lambda: self._loop.member.receiver.cancel(self._local)):

@@ -37,8 +37,8 @@ class SubscriberInfo(_AddressAndVersion):
 
     Attributes:
         address: Where its process 0 has connected from.
-        version: The last that it fetched, or None.
-        name: The one that it was given.
+        version: The last version that it fetched, or `None`.
+        name: The `name` that it was made with.
     """
 
     name: str = ""
@@ -50,15 +50,18 @@ class SubscriberInfo(_AddressAndVersion):
 
 
 class Publisher:
-    """Gives the newest version of a tree to any `Subscriber`. Every process of the job makes one.
+    """Offers the newest version of a tree to any number of `Subscriber`s, and never waits for them.
+
+    Every process of the job makes one, and makes every call of it. It is a context manager.
 
     Args:
         address: "host:port", on which process 0 listens. Port 0 picks a free one.
-        secret: At least 16 characters, known to the subscribers.
+        secret: At least 16 random characters, known to the subscribers.
         name: What subscribers call it. By default, process 0's "host:pid".
 
     Attributes:
         address: What subscribers are given, with the real port if 0 was asked for.
+        closed: Whether this process has closed it.
     """
 
     def __init__(self, address: str, *, secret: str | bytes, name: str | None = None) -> None:
@@ -93,15 +96,19 @@ class Publisher:
         memory: str = "device",
         budget: float = DEFAULT_BUDGET,
     ) -> None:
-        """Takes a snapshot of `params`, or of `convert(params)`. They may be donated at once.
+        """Copies `params` into a snapshot, which subscribers then fetch as the newest version.
 
         It waits until this job's other processes have called it too, and for no subscriber. If it
         fails or is interrupted, nothing is announced, and the version's number can be used again.
 
         Args:
-            version: An integer above the last one.
+            params: An array or a pytree, which may have Python and NumPy leaves. It may be donated
+                as soon as the call returns.
+            version: An integer above the last one, and the same in all processes.
+            convert: A function that `jax.jit` accepts. Its result is published instead.
             memory: Where snapshots are kept: "device" or "host".
-            budget: The most bytes of converted data that wait on one device to be copied.
+            budget: The most bytes of converted data that wait on one device to be copied. By
+                default, 256 MiB.
         """
         if not _compat.not_tracing():
             raise _trees.refuse_tracing("Publisher.publish")
@@ -121,7 +128,7 @@ class Publisher:
             self._version = PublishCall(self._loop, next(self._serials)).run(check)
 
     def subscribers(self) -> list[SubscriberInfo]:
-        """Each connected one's `name` and `address`, and the last `version` that it fetched."""
+        """Returns each connected subscriber's `name`, `address` and last fetched `version`."""
         found = []
         for entry in list(self._loop.member.roster.values()):
             found.append(info := SubscriberInfo(entry.address, entry.version))

@@ -34,15 +34,21 @@ _Request: TypeAlias = FetchRequest | OpenRequest
 
 
 class Subscriber:
-    """Fetches from the `Publisher` at `address`. Every process of the job makes one, and makes
-    the same calls of it. It connects in the background, and again whenever it has to.
+    """Fetches the newest version from a `Publisher` in another job.
+
+    Every process of the job makes one, and makes every call of it. It connects in the background,
+    and again if the publisher restarts. It is a context manager.
 
     Args:
-        address: The publisher's `.address`.
-        secret: The publisher's.
-        relay: Whether other subscribers may read what it has fetched. It lends a version until it
-            holds a newer one, or until those arrays are fetched into, donated or deleted.
+        address: The publisher's "host:port".
+        secret: The secret that the publisher was given.
+        relay: Whether other subscribers may read from this one what it has fetched, which takes
+            load off the publisher. It offers a version until it holds a newer one, or until those
+            arrays are fetched into, donated or deleted.
         name: What the publisher calls it. By default, process 0's "host:pid".
+
+    Attributes:
+        closed: Whether this process has closed it.
     """
 
     def __init__(
@@ -79,17 +85,23 @@ class Subscriber:
         budget: float = DEFAULT_BUDGET,
         timeout: float | None = None,
     ) -> Fetch:
-        """Starts to receive the newest version into `dsts`, which it consumes.
+        """Starts to receive the newest version.
 
         Args:
-            dsts: As for `Link.receive`, with some or all of the published paths. Without them
-                it takes the whole version, into new memory.
-            sharding: Where that memory is, as for `Link.receive`.
-            strict: Whether a published path that `dsts` lack is a `MismatchError`.
+            dsts: A tree with some or all of the published paths, which is consumed as by
+                `Link.receive`. Leave it out to take the whole version, into new memory.
+            sharding: Where that new memory is, as for `Link.receive`.
+            strict: Whether a published path that `dsts` lacks is a `MismatchError`.
             at_least: The lowest version that will do. The fetch waits for it, under its timeout.
-            index: The published entries along `axis` that `dsts` are to hold. By default, all.
-            budget: The most bytes that staging keeps in host buffers for it, at each end.
-            timeout: Seconds without progress after which it fails.
+            index: The published entries that `dsts` is to hold. By default, all.
+            axis: The axis of `index`.
+            budget: The most bytes that staging keeps in host buffers for it, at each end. By
+                default, 256 MiB.
+            timeout: Seconds without progress after which it fails, or `math.inf`. Waiting for a
+                publisher or a version counts. By default it is the configured timeout.
+
+        Returns:
+            A `Fetch`, whose `result()` gives the tree and whose `version` then says which it is.
         """
 
         def make_request() -> _Request:
@@ -147,7 +159,10 @@ class Subscriber:
             self._loop.between_steps(lambda: self._loop.member.receiver.reclaim(leaves))
 
     def newest(self) -> int | None:
-        """The newest version that this job has heard of. It waits for the job's other processes."""
+        """Returns the number of the newest version that this job has heard of, or `None`.
+
+        It waits until the job's other processes have asked too, and gives all the same answer.
+        """
         self._check_open()
         leader, deadline = self._loop.fetch_leader, deadline_after(_settings.current().timeout)
         version: int | None = self._consensus.decide(
@@ -160,9 +175,12 @@ class Subscriber:
     @overload
     def specs(self, *, host: bool) -> dict[str, jax.ShapeDtypeStruct | type]: ...
     def specs(self, *, host: bool = False) -> dict[str, Any]:
-        """The newest version's arrays by path. It waits for a first version to be published.
+        """Returns a `jax.ShapeDtypeStruct` for each array of the newest version, by path.
 
-        With `host` it also lists NumPy values, and Python values by their type.
+        They have no shardings. It waits for a first version to be published.
+
+        Args:
+            host: Whether to list the NumPy values too, and each Python value's type.
         """
         self._check_open()
         seconds = _settings.current().timeout

@@ -35,10 +35,40 @@ def transfer(
     tag: str | None = None,
     timeout: float | None = None,
 ) -> Any:
-    """Returns the values of `arrays` in the memory and shardings of `dsts`, which it consumes.
+    """Sends `arrays` into the memory of `dsts`, and returns the filled destinations.
 
-    This is `start_transfer(...).result()`. Each process with a shard of either side calls it.
-    Unlike that, it can be differentiated if `dsts` are all shardings or devices.
+    Every process that holds a shard of either side makes the call. It is the same as
+    `start_transfer(...).result()`, except that `jax.grad` goes through it if `dsts` are all
+    shardings or devices. It cannot be called under `jax.jit` or `jax.vmap`.
+
+    Args:
+        arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a
+            `jax.ShapeDtypeStruct` with its sharding. Python and NumPy leaves travel by value.
+        dsts: A tree with the same leaf paths. Its arrays and `Slot`s are consumed, like donated
+            arguments, and written in place. A `jax.ShapeDtypeStruct` is allocated. A sharding, a
+            `PartitionSpec` or a device stands for a whole subtree that is to be allocated there.
+        src_index: The entries of each source to send, along `axis`: a list, a NumPy array, a slice
+            or one integer. By default, all. A dict from path prefix to index gives each part of
+            the tree its own.
+        dst_index: Where those entries go in each destination, in the same forms.
+        axis: The axis of both indices, or a dict from path prefix to axis.
+        accumulate: Whether to add to the destinations instead of overwriting them. `dst_index`
+            may then repeat.
+        convert: A function that `jax.jit` accepts. `convert(arrays)` is sent in place of `arrays`,
+            a few leaves at a time. Every process passes it.
+        budget: The most bytes of converted data that wait on one device to leave, and the most
+            that staging keeps in host buffers. By default, 256 MiB.
+        tag: Calls match in order among those with the same tag, and independently of other tags.
+        timeout: Seconds without progress after which the transfer fails, or `math.inf`. Waiting
+            for the peer's call counts. By default it is the configured timeout.
+
+    Returns:
+        The values of `arrays`, with the structure, shardings and memory of `dsts`.
+
+    Raises:
+        TypeError: The call is traced, or an argument is of the wrong type. Nothing is consumed.
+        ValueError: This process can see that the call is wrong. Nothing is consumed.
+        TransferError: The transfer failed. The error's `dsts` hands the destinations back.
     """
     if not _compat.not_tracing():
         if accumulate or any(x is not None for x in (src_index, dst_index, convert)):
@@ -65,24 +95,25 @@ def start_transfer(
 ) -> Transfer:
     """Starts to send `arrays` into `dsts`, and returns without waiting for the bytes.
 
-    It waits for a peer only if a channel is full, if `convert` makes more than `budget`, briefly if
-    a destination is still being sent or, on GPU, in two devices' first untagged call.
+    The arguments are those of `transfer`, which describes them in full. On CPU, the call waits
+    until this process's sources have been computed. It waits for a peer only in these cases:
+    1,024 earlier sends with this tag are unfinished; `convert` makes more than `budget`; a
+    destination is still being sent; or two GPUs make their first untagged transfer.
 
     Args:
-        arrays: An array or a pytree of them. A process that holds no shard of a leaf may pass a
-            `jax.ShapeDtypeStruct` with its sharding. Python and NumPy leaves travel by value.
-        dsts: The same paths, with arrays, `Slot`s or `jax.ShapeDtypeStruct`s. They are consumed.
-            A sharding or a device stands for a subtree that is to be allocated there.
-        src_index: The entries of each source to send, along `axis`. By default, all. This, the
-            next and `axis` may each be a dict from path prefix to a value.
-        dst_index: Where they go in each destination. By default, everywhere.
+        arrays: The array or pytree to send.
+        dsts: The tree to receive into. It is consumed.
+        src_index: The entries of each source to send. By default, all.
+        dst_index: Where those entries go in each destination.
         axis: The axis of both indices.
-        accumulate: Add to the destinations; `dst_index` may then repeat.
-        convert: A function that `jax.jit` accepts. Its result is sent in place of `arrays`.
-        budget: The most bytes of that result that wait on one device to leave, and the most that
-            staging keeps in host buffers.
-        tag: Calls between two processes match in order among those with the same tag.
+        accumulate: Whether to add to the destinations instead of overwriting them.
+        convert: A function whose result is sent in place of `arrays`.
+        budget: The most bytes for converted data on one device, and for staging.
+        tag: Calls match in order among those with the same tag.
         timeout: Seconds without progress after which the transfer fails.
+
+    Returns:
+        A `Transfer`, whose `result()` gives the filled destinations.
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("transfer")
@@ -104,9 +135,16 @@ def warm_up(
     convert: Callable[[Any], Any] | None = None,
     budget: float = DEFAULT_BUDGET,
 ) -> None:
-    """Connects, plans and compiles for a transfer like this one. It consumes and changes nothing.
+    """Connects, plans and compiles for a transfer, so that the first real one is not slow.
 
-    It waits until each peer has called it too, or has started a transfer.
+    It consumes and changes nothing. It waits until each peer has called it too, or has started a
+    transfer.
+
+    Args:
+        arrays: Sources like those of the transfer.
+        dsts: Destinations like those of the transfer.
+        convert: The function that the transfer will pass.
+        budget: The budget that the transfer will pass.
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("warm_up")

@@ -73,7 +73,13 @@ def _start_job() -> JobScope:
 
 
 def synchronize() -> None:
-    """Waits for all that this process has started, and raises the first unreported error."""
+    """Waits for every transfer and fetch that this process has started.
+
+    That includes receives that no send has matched yet, so cancel those that you have given up on.
+
+    Raises:
+        TransferError: The first failure that has not been raised anywhere else.
+    """
     those_open = list(sessions)
     for session in those_open:
         session.wait_for_all()
@@ -92,9 +98,11 @@ def _release(flush: bool) -> None:
 
 
 def shutdown() -> None:
-    """Synchronizes, then releases every connection, thread and link. A later call starts afresh.
+    """Calls `synchronize`, and then releases every connection and thread.
 
-    Processes that go on talking to each other must each call it, equally often.
+    Links, listeners, publishers and subscribers are closed too. The next call of the library starts
+    afresh, which is how a job recovers from a failed transfer. Processes that go on talking to each
+    other must each call this equally often.
     """
     global _job, _epoch
     try:
@@ -159,7 +167,10 @@ def configure(
 
 
 def stats() -> dict[str, Any]:
-    """Counters since `shutdown()`, each peer's transport, and the pending and recent transfers."""
+    """Returns this process's counters, each peer's transport, and its pending and recent transfers.
+
+    The counters begin again after `shutdown()`. The manual's page on transfers lists the keys.
+    """
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
     total |= {"staged": _pump.staged_bytes(), "communicators": 0, "listen_address": None}

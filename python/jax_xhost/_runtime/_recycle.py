@@ -51,10 +51,13 @@ def _slots(held: Held) -> Any:
 
 
 def recycle(arrays: Any) -> Any:
-    """Consumes a pytree of arrays, and returns their memory as a pytree of `Slot`s.
+    """Consumes arrays whose values are no longer needed, and returns their memory as `Slot`s.
 
     Call it right after dispatching the last computation that reads the arrays: a transfer into the
     slots waits for the work dispatched up to here, and for none that comes later.
+
+    Args:
+        arrays: An array or a pytree of them. The result has the same structure.
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("recycle")
@@ -62,7 +65,12 @@ def recycle(arrays: Any) -> Any:
 
 
 def reserve(specs: Any) -> Any:
-    """Allocates a `Slot` for each `jax.ShapeDtypeStruct`, which must have a sharding."""
+    """Allocates new memory to receive into, and returns it as `Slot`s.
+
+    Args:
+        specs: A `jax.ShapeDtypeStruct` with a sharding, or a pytree of them. The result has the
+            same structure.
+    """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("reserve")
     return _slots(_held.locate(*flatten(specs, "reserve's specs")))

@@ -21,27 +21,40 @@ def parse_wait(timeout: float | None) -> float:
 
 
 class Transfer(abc.ABC):
-    """This process's part of a call. It advances by itself, and dropping it cancels nothing."""
+    """A transfer that is under way, from `start_transfer`, `Link.send` or `Link.receive`.
+
+    It advances in the background, and dropping it cancels nothing. In a coroutine,
+    `await transfer` waits for `future()`.
+    """
 
     __slots__ = ("__weakref__",)
 
     @abc.abstractmethod
     def result(self, *, timeout: float | None = None) -> Any:
-        """The destinations, with the sources' values. It does not wait for outgoing bytes.
+        """Returns the destinations, filled with the sources' values.
 
         On CPU it waits for the incoming bytes. On GPU it waits for the sender's call, and makes the
-        compute stream wait for the bytes.
+        compute stream wait for the bytes. It never waits for outgoing bytes; `wait` does.
+
+        Args:
+            timeout: The most seconds to wait in this call, which may be 0. By default it waits
+                until the transfer ends or reaches its own timeout.
 
         Raises:
+            TransferError: The transfer failed.
             TimeoutError: `timeout` seconds have passed. The transfer goes on.
         """
 
     def wait(self, progress: bool = False, *, timeout: float | None = None) -> None:
-        """Blocks until this process's sends and receives have ended, and raises if they failed.
+        """Blocks until this process's sends and receives have ended.
 
-        With `progress`, it draws a bar meanwhile.
+        Args:
+            progress: Whether to draw a progress bar meanwhile.
+            timeout: The most seconds to wait in this call, which may be 0. By default it waits
+                until the transfer ends or reaches its own timeout.
 
         Raises:
+            TransferError: The transfer failed.
             TimeoutError: `timeout` seconds have passed. The transfer goes on.
         """
         seconds = parse_wait(timeout)
@@ -55,20 +68,22 @@ class Transfer(abc.ABC):
             raise self._still_under_way()
 
     def done(self, *, everywhere: bool = False) -> bool:
-        """Whether they have ended here, well or badly. It never blocks.
+        """Returns whether the transfer has ended in this process, well or badly, without blocking.
 
-        With `everywhere`, whether they have ended in all of this job's processes that hold a shard
-        of the same side (on a link, in the whole job). All of those call it, it waits until they
-        have, and all get the same answer.
+        Args:
+            everywhere: Ask instead whether it has ended in all of this job's processes that hold
+                a shard of the same side (on a link or in a fetch, in the whole job). All of those
+                must ask. The call waits until they have, and gives all the same answer.
         """
         ended = self._has_ended()
         return self._has_ended_everywhere(ended) if everywhere else ended
 
     def future(self) -> Future[Any]:
-        """A new future of `result()`. It is done when this process's sends and receives have ended.
+        """Returns a new `concurrent.futures.Future` of `result()`.
 
-        Cancelling the future leaves the transfer running; `cancel()` stops that. Its callbacks run
-        on a thread of the library's, so they must not block.
+        It is done when this process's sends and receives have ended. Cancelling the future leaves
+        the transfer running; `cancel()` stops that. Its callbacks run on one of the library's
+        threads, so they must not block.
         """
         waiting = self._waiting_futures()
         future = _futures.add(waiting, self)
@@ -82,14 +97,18 @@ class Transfer(abc.ABC):
 
     @abc.abstractmethod
     def progress(self) -> tuple[int, int]:
-        """The bytes that this process has sent, received and copied, and their total."""
+        """Returns the bytes that this process has moved so far, and their total."""
 
     @abc.abstractmethod
     def cancel(self) -> Any:
-        """Gives back the destinations, unchanged, if no byte has moved. Otherwise returns None.
+        """Stops the transfer if no byte has moved yet.
 
-        The peer gets a `PeerError` whose `cancelled` is true. On GPU, only a tagged transfer can be
-        cancelled.
+        The peer gets a `PeerError` whose `cancelled` is true. Later calls with the same tag fail
+        too, so give a transfer that you may cancel a tag of its own. On GPU, only a tagged transfer
+        can be cancelled.
+
+        Returns:
+            The destinations, unchanged, or `()` if there are none. `None` if it is too late.
         """
 
     @abc.abstractmethod

@@ -6,7 +6,7 @@ from jax.sharding import Sharding
 
 
 class Slot:
-    """Device memory that waits to be received into, once. `recycle` and `reserve` make them.
+    """Device memory that can be received into once, and not read. See `recycle` and `reserve`.
 
     A transfer into a slot waits only for the work that was dispatched before the slot was made, so
     it runs while later computations do.
@@ -25,14 +25,17 @@ class Slot:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array that it will become."""
         return self._shape
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the array that it will become."""
         return self._dtype
 
     @property
     def sharding(self) -> Sharding:
+        """The sharding of the array that it will become."""
         return self._sharding
 
     def __repr__(self) -> str:
