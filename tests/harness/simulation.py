@@ -375,6 +375,8 @@ class World:
     def calm(self):
         for process in self.processes():
             process.stopped = process.lacks_port = False
+        while self.trainer.call:  # It began in the storm, so it may still fail.
+            self.trainer.advance_publish()
         goals = {sampler: sampler.successes + 1 for sampler in self.samplers}
         for _ in range(CALM_ROUNDS):
             self.finish_computing()

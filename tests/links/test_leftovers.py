@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import multiprocessing
+import os
 import pathlib
 import signal
 import threading
@@ -43,8 +44,9 @@ def listening_ports():
     return {row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own}
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=pytest.mark.slow)])
-def test_a_crowd_of_subscribers_costs_the_trainer_no_thread_and_no_port(spawn, route, count):
+def test_a_crowd_of_subscribers_costs_the_trainer_no_thread_and_no_port(spawn, route):
+    count = int(os.environ.get("JAX_XHOST_TEST_CROWD", 40))
+
     def measure(publisher, subscribers):
         eventually(
             lambda: [s.version for s in publisher.subscribers()] == [1] * subscribers, 600, 0.1
@@ -75,6 +77,8 @@ def test_a_crowd_of_subscribers_costs_the_trainer_no_thread_and_no_port(spawn, r
                 subscriber = stack.enter_context(jax_xhost.Subscriber(address, secret=SECRET))
                 dsts = whole(subscriber.fetch(dsts))
             me.barrier()
+            # Before the publisher closes, or a thousand threads would redial and fight for the GIL.
+            stack.close()
             return me.barrier()
 
     spawn(route, jobs=[2, 1]).call(body, deadline=600)

@@ -4,37 +4,18 @@ JAX_XHOST_TEST_SCHEDULES sets the number of schedules, and JAX_XHOST_TEST_SEED t
 """
 
 import collections
-import json
 import os
 import random
-import typing
 
 import pytest
 
 from harness import simulation
+from harness.spoiling import spoilt
 from jax_xhost._publishing._protocol import _codec, _grants, _snapshot_store
 from jax_xhost._publishing._protocol import _messages as m
 
 SCHEDULES = int(os.environ.get("JAX_XHOST_TEST_SCHEDULES", 400))
 SEED = int(os.environ.get("JAX_XHOST_TEST_SEED", 0))
-ODD_VALUES = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    2,
-    2**70,
-    0.0,
-    -1.5,
-    float("nan"),
-    "",
-    "a",
-    "\ud800",
-    [],
-    [[]],
-    {},
-]
 
 
 def test_every_schedule_keeps_the_promises():
@@ -83,16 +64,6 @@ def test_the_schedules_notice_a_broken_rule(monkeypatch, spoil, complaint):
             simulation.run_schedule(seed)
 
 
-def mutated(value, dice):
-    """Parsed JSON with one part changed, dropped or repeated."""
-    if type(value) is not list or not value or dice.random() < 0.1:
-        near = [value + 1, value - 1] if type(value) is int else []
-        return dice.choice(ODD_VALUES + 8 * near)
-    at = dice.randrange(len(value))
-    changed = [mutated(value[at], dice)]
-    return value[:at] + dice.choices([changed, [], [value[at]] * 2], [8, 1, 1])[0] + value[at + 1 :]
-
-
 def test_a_spoilt_message_is_refused_or_obeyed_and_raises_nothing_else():
     """Real messages, changed a little, reach both leaders in the states that a schedule leaves."""
     outcomes = collections.Counter()
@@ -102,10 +73,7 @@ def test_a_spoilt_message_is_refused_or_obeyed_and_raises_nothing_else():
         world.storm()
         for kind, messages in sent.items():
             for message in world.dice.sample(messages, min(len(messages), 40)):
-                name, fields = json.loads(_codec.encode(message))
-                if world.dice.random() < 0.1:
-                    name = world.dice.choice(typing.get_args(m.Message)).__name__
-                data = json.dumps([name, mutated(fields, world.dice)]).encode()
+                data = spoilt(message, world.dice)
                 try:
                     obey(world, kind, _codec.decode(data, kind))
                     outcomes["obeyed"] += 1
