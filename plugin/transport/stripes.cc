@@ -162,7 +162,11 @@ Failure Stripes::AddStripe(int peer, Direction direction, int index, std::unique
 
 void Stripes::Retire(int peer, Worker* worker) {
   std::lock_guard lock(mutex_);
-  std::erase(stripes_to_[peer], worker);
+  auto found = stripes_to_.find(peer);
+  if (found == stripes_to_.end()) return;
+  std::erase(found->second, worker);
+  // An open session has new peers all the time, so nothing may stay of one that has left.
+  if (found->second.empty()) stripes_to_.erase(found);
 }
 
 void Stripes::FailReceives(int peer, const Error& why) {
@@ -187,8 +191,9 @@ void Stripes::Submit(std::shared_ptr<Parcel> receive) {
 
 bool Stripes::TrySend(const std::shared_ptr<Parcel>& parcel, uint64_t begin) {
   std::lock_guard lock(mutex_);
-  const std::vector<Worker*>& stripes = stripes_to_[parcel->peer];
-  if (stripes.empty()) return false;
+  auto found = stripes_to_.find(parcel->peer);
+  if (found == stripes_to_.end()) return false;
+  const std::vector<Worker*>& stripes = found->second;
   uint64_t end = parcel->payload.supplied();
   uint64_t share = ((end - begin) / stripes.size() / 4096 + 1) * 4096;
   for (size_t i = 0; begin < end; ++i, begin += share) {

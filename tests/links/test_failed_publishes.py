@@ -4,10 +4,11 @@ import itertools
 import sys
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jax_xhost
-from harness import MIB, over, stopwatch
+from harness import MIB, assert_equal, holds, out_of_memory, over, stopwatch
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, spread, version_of, whole
 
@@ -37,6 +38,27 @@ def test_a_publish_that_runs_out_of_memory_leaves_the_last_version_and_its_own_n
             me.tell("fetched")
             whole(end.fetch(blank(me), at_least=2))
             me.tell("fetched again")
+
+
+def test_a_version_whose_computation_fails_later_spoils_no_other(trio):
+    @trio.run
+    def _(me):
+        values = np.arange(64, dtype=np.float32)
+        with meet(me) as end:
+            for number in 1, 2, 3, 4:
+                if me.job == 0:
+                    leaf = me.array(values + number, 1)
+                    if number == 2 and holds(leaf):
+                        leaf = out_of_memory(leaf)
+                    end.publish({"w": leaf}, version=number)
+                else:
+                    fetch = end.fetch({"w": me.zeros_like(values, 2)}, at_least=number)
+                    if number == 2:
+                        with pytest.raises(jax_xhost.TransferError, match="memory"):
+                            fetch.wait()
+                    else:
+                        assert_equal(fetch.result(), {"w": values + number})
+                me.barrier()
 
 
 def interrupted_at(position, function):

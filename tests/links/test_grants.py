@@ -86,3 +86,15 @@ def test_no_fetch_reads_from_a_relay_that_lacks_its_paths_or_depends_on_a_failed
     assert again.relay is None
     assert ask(grants, SECOND, lends=True).relay is again
     assert ask(grants, SECOND, lends=True).relay is None
+
+
+def test_a_relay_is_given_up_only_once_two_that_it_failed_have_fetched_elsewhere():
+    grants = Grants()
+    publish(grants, 1, 1)
+    relay = ask(grants, FIRST, lends=True)
+    for who, whole in (10, False), (11, False), (12, True), (12, True), (13, True):
+        assert ask(grants, who).relay is relay
+        again = ask(grants, who)
+        assert again.relay is None
+        grants.end(again, whole)
+    assert ask(grants, 14).relay is None

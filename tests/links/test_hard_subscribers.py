@@ -178,3 +178,32 @@ def test_a_path_that_is_not_published_is_a_mismatch_and_breaks_no_connection(pai
                 me.tell("done")
             me.barrier()
             assert not [text for text in logs if "protocol" in text]
+
+
+def test_a_send_that_is_slow_to_start_holds_up_no_publish(pair):
+    """As when a subscriber's index has millions of rows."""
+
+    @pair.run
+    def _(me):
+        with meet(me) as end, pytest.MonkeyPatch.context() as patch:
+            if me.job == 1:
+                me.hear("published")
+                whole(fetch := end.fetch(blank(me)))
+                assert fetch.version == 1
+                return me.barrier()
+            send, starting, published = jax_xhost.Link.send, threading.Event(), threading.Event()
+            in_time = []
+
+            def send_slowly(*args, **options):
+                starting.set()
+                in_time.append(published.wait(10))
+                return send(*args, **options)
+
+            patch.setattr(jax_xhost.Link, "send", send_slowly)
+            publish(me, end, 1)
+            me.tell("published")
+            assert starting.wait(30)
+            publish(me, end, 2)
+            published.set()
+            me.barrier()
+            assert in_time == [True]

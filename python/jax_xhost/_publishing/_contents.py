@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_xhost._base import _compat
+from jax_xhost._base._errors import MismatchError, printable
 from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol._messages import Contents, LeafSpec
 from jax_xhost._tree import _containers, _host
@@ -65,7 +66,13 @@ def spec_of(leaf: LeafSpec) -> jax.ShapeDtypeStruct | type:
     """What `Subscriber.specs` lists for a leaf that is no callable."""
     if leaf.kind == "python":
         return _PYTHON_TYPES.get(leaf.dtype, object)
-    dtype = jax.random.key_dtype(leaf.dtype) if leaf.kind == "key" else jnp.dtype(leaf.dtype)
+    try:
+        dtype = jax.random.key_dtype(leaf.dtype) if leaf.kind == "key" else jnp.dtype(leaf.dtype)
+    except (TypeError, ValueError):
+        raise MismatchError(
+            f"the published leaf '{printable(leaf.path)}' has the type '{printable(leaf.dtype)}', "
+            f"which this JAX does not know; install the publisher's version of JAX"
+        ) from None
     return jax.ShapeDtypeStruct(leaf.shape, dtype)
 
 

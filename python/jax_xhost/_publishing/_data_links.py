@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
@@ -21,12 +22,15 @@ from jax_xhost._tree._tiling import Place
 # Equal links share their cached plans.
 _place = functools.lru_cache(maxsize=64)(Place)
 
+# Gives a context in which the user's threads may use the loop's state.
+Aside: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
+
 
 class DataLinks:
     """It has one session, unless other jobs come by several interfaces or differ in encryption."""
 
-    def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
+    def __init__(self, wake: Callable[[], None], aside: Aside) -> None:
+        self._wake, self._aside = wake, aside
         self._sessions: dict[tuple[str, bool], OpenSession] = {}
         self._obstacle = ""  # The last that was logged.
 
@@ -37,7 +41,7 @@ class DataLinks:
 
     def open(self, order: m.OpenLink) -> "SessionLink":
         assert order.route
-        return SessionLink(self._session(order.route), order)
+        return SessionLink(self._session(order.route), order, self._aside)
 
     def submit(self, task: Callable[[], None]) -> None:
         """Has a worker run the task. A link must have been opened."""
@@ -65,7 +69,9 @@ class DataLinks:
 class SessionLink:
     """A `DataLink`. The source's processes have the first ranks."""
 
-    def __init__(self, host: OpenSession, order: m.OpenLink) -> None:
+    def __init__(self, host: OpenSession, order: m.OpenLink, aside: Aside) -> None:
+        self._aside = aside
+        self._starting = threading.RLock()  # Held while a send starts.
         source, reader = order.source, order.reader
         sources = range(len(source.hosts))
         readers = range(sources.stop, sources.stop + len(reader.hosts))
@@ -90,21 +96,26 @@ class SessionLink:
         self._session.introduce(addresses, [printable(card.text) for card in cards])
 
     def send(self, leaves: dict[str, Any], part: m.Part, selection: m.Selection) -> Transfer:
-        """It has no timeout, since its reader keeps that and has the link closed."""
+        """It has no timeout, since its reader keeps that and has the link closed.
+
+        A reader's long index makes it slow to start, so `publish` may go on meanwhile.
+        """
         indices = (selection.indices[number] for number in part.indices)
-        return self._link.send(
-            leaves,
-            index={index.prefix: _index_value(index) for index in indices} or None,
-            axis={axis.prefix: axis.axis for axis in part.axes} or 0,
-            budget=selection.budget,
-            timeout=math.inf,
-        )
+        with self._aside(), self._starting:
+            return self._link.send(
+                leaves,
+                index={index.prefix: _index_value(index) for index in indices} or None,
+                axis={axis.prefix: axis.axis for axis in part.axes} or 0,
+                budget=selection.budget,
+                timeout=math.inf,
+            )
 
     def receive(self, dsts: dict[str, Any], budget: float, timeout: float) -> Transfer:
         return self._link.receive(dsts, budget=budget, timeout=timeout)
 
     def close(self) -> None:
-        self._session.close(flush=False)
+        with self._starting:
+            self._session.close(flush=False)
 
 
 def _index_value(index: m.Index) -> slice | tuple[int, ...] | None:

@@ -31,6 +31,7 @@ _Result = TypeVar("_Result")
 _STEPS_PER_POLL = 32
 # A signal handler may close from under a lock, such as a log handler's, for which the loop waits.
 _JOIN_SECONDS = 30
+_HELD_UP_SECONDS = 1.0  # While there are deadlines to keep, turns are far closer than this.
 
 
 def own_profile(rank: int) -> m.Profile:
@@ -59,7 +60,7 @@ class Loop(abc.ABC):
     def __init__(self, kind: str) -> None:
         self.reactor = Reactor()
         self.channel = JobChannel(kind, self.reactor.wake)
-        self.data_links = DataLinks(self.reactor.wake)
+        self.data_links = DataLinks(self.reactor.wake, self._standing_aside)
         self.member = Member(self.channel.rank, self.data_links.open)
         self.leader: Leader | None = None
         self.ended = ""
@@ -76,6 +77,8 @@ class Loop(abc.ABC):
         self._waiting_since: float | None = None  # For a device.
         self._stall_warnings = StallWarnings()
         self._stalls_seen_at = 0.0
+        self._turned_at = time.monotonic()
+        self._judge_at: float | None = None  # Until when deadlines are put off, if they are.
 
     # For other threads.
 
@@ -141,6 +144,15 @@ class Loop(abc.ABC):
 
     # The thread.
 
+    @contextlib.contextmanager
+    def _standing_aside(self) -> Iterator[None]:
+        """Within a step, lets go of the state for slow work that does not use it."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+
     def _run(self) -> None:
         if not self._owner.acquire(blocking=False):
             return
@@ -164,10 +176,12 @@ class Loop(abc.ABC):
         busy = all(self._step() for _ in range(_STEPS_PER_POLL))
         with self._stepping() as now:
             self.member.receiver.tick(now)
-            if self.leader and not busy:
+        reported = self._deliver()
+        with self._stepping():
+            if self.leader and self._may_judge(now) and not busy:
                 self.leader.tick(now)
             wake = self._next_look(now)
-        busy |= self._deliver() or bool(self.channel.ended)
+        busy |= self._deliver() or reported or bool(self.channel.ended)
         wake = min(wake, self._tend_sockets())
         self._run_after_step()
         if now - self._stalls_seen_at >= BEAT_SECONDS:
@@ -182,6 +196,15 @@ class Loop(abc.ABC):
     def _run_after_step(self) -> None:
         while self.after_step:
             self.after_step.popleft()()
+
+    def _may_judge(self, now: float) -> bool:
+        """After this process was held up, the others' reports of progress get a beat to arrive."""
+        held_up, self._turned_at = now - self._turned_at > _HELD_UP_SECONDS, now
+        if held_up and self._judge_at is None:
+            self._judge_at = now + BEAT_SECONDS
+        elif self._judge_at is not None and now >= self._judge_at:
+            self._judge_at = None
+        return self._judge_at is None
 
     def _step(self) -> bool:
         """Does one piece of work, and says whether there was any."""

@@ -47,7 +47,8 @@ class PublishCall:
             with contextlib.suppress(ValueError, TransferError):
                 self._decide(None, self._begin)
             raise
-        reused, kept = self._decide(version, self._begin)
+        failed = self._loop.between_steps(self._loop.member.store.failed)
+        reused, kept = self._decide([version, failed], self._begin)
 
         def end(reports: list[Any]) -> None:
             self._end(reports, version, snapshot.contents)
@@ -90,12 +91,18 @@ class PublishCall:
 
     # In process 0.
 
-    def _begin(self, versions: list[Any]) -> tuple[int, tuple[int, ...]]:
-        """Returns the snapshot to reuse, or 0, and all that the job holds."""
+    def _begin(self, proposals: list[Any]) -> tuple[int, tuple[int, ...]]:
+        """Returns the snapshot to reuse, or 0, and all that the job holds.
+
+        Each process whose call is sound proposes a version, and lists its failed snapshots.
+        """
         coordinator = self._loop.coordinator
         assert coordinator
-        versions = [version if type(version) is int else None for version in versions]
-        last, lowest = coordinator.version, min(set(versions) - {None}, default=None)
+        versions = [each[0] if type(each) is list else None for each in proposals]
+        last, lowest = (
+            coordinator.version,
+            min((v for v in versions if v is not None), default=None),
+        )
         if last is not None and lowest is not None and lowest <= last:
             raise ValueError(
                 f"version is {lowest}, but {last} has been published; versions must rise"
@@ -105,9 +112,11 @@ class PublishCall:
                 f"this job's processes passed the versions {versions[:8]} (None where the call was "
                 f"wrong), so nothing was published; pass the same one in all"
             )
-        return self._loop.between_steps(
+        reused, kept = self._loop.between_steps(
             lambda: (coordinator.begin_publish(self._serial, time.monotonic()), coordinator.kept)
         )
+        # A program that is given the memory of a failed computation fails too.
+        return (0 if any(reused in failed for _, failed in proposals) else reused), kept
 
     def _end(self, reports: list[Any], version: int, contents: m.Contents) -> None:
         coordinator = self._loop.coordinator

@@ -31,7 +31,7 @@ class _Fetch:
     asked: bool = False  # Whether the publisher on this connection knows of it.
     ask_at: float | None = 0.0  # When to ask next. None while an answer or bytes are awaited.
     setback: str = ""  # Why the last attempt failed.
-    best: tuple[int | None, int] = None, 0  # The last version tried, and the most bytes of it.
+    best: tuple[int | None, int] = None, 0  # The last version read directly, and the most bytes.
     waiting: tuple[float, str, bool] | None = None  # What the processes were last told of that.
     # Of the attempt that is running:
     grant: m.Grant | None = None
@@ -183,7 +183,8 @@ class FetchLeader:
         self.outbox.append((OWN_JOB, m.CloseLink(grant.link, why)))
         # A link that always breaks at the same byte makes no progress, however much it carries.
         best = fetch.best[1] if fetch.best[0] == grant.version else 0
-        fetch.best = grant.version, max(moved, best)
+        if not grant.relayed:
+            fetch.best = grant.version, max(moved, best)
         if moved > best or grant.relayed:
             fetch.gained_at = now
         elif now - fetch.gained_at > fetch.timeout:

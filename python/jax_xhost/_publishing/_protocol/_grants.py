@@ -17,6 +17,9 @@ STALL_SECONDS = 3.0
 FAN_OUT = 2
 # After this many relays have failed it, a fetch reads from the publisher.
 RELAY_TRIES = 2
+# A relay is no longer offered once it has failed this many subscribers that then fetched well from
+# elsewhere. With 1, a reader that merely paused would cost everybody a healthy relay.
+RELAY_COMPLAINTS = 2
 # How long after the last `publish` a second snapshot that nobody reads is kept for reuse.
 SPARE_SECONDS = 1.0
 
@@ -32,7 +35,7 @@ class Attempt:
     heard: float  # When it was asked for or granted, or last said that bytes arrive.
     # When the fetch first got a version. A fetch that starts again keeps this, and so its place.
     since: float | None = None
-    failed_relays: int = 0
+    failed_relays: tuple[int, ...] = ()  # Their tickets.
     serial: int = 0  # Of its snapshot, once it is granted.
     version: int | None = None
     ticket: int = 0
@@ -42,6 +45,7 @@ class Attempt:
     readers: set["Attempt"] = dataclasses.field(default_factory=set)
     lends: bool = False
     paths: frozenset[str] = frozenset()
+    complaints: set[int] = dataclasses.field(default_factory=set)  # Subscribers that it has failed.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +93,7 @@ class Grants:
         if earlier := self.of(attempt.subscriber).get(attempt.fetch):
             attempt.since, attempt.failed_relays = earlier.since, earlier.failed_relays
             if earlier.relay:
-                self._stop_lending(earlier.relay)
-                attempt.failed_relays += 1
+                attempt.failed_relays += (earlier.relay.ticket,)
             self.end(earlier, whole=False)
         self._attempts.setdefault(attempt.subscriber, {})[attempt.fetch] = attempt
         self._waiting[attempt] = None
@@ -99,11 +102,20 @@ class Grants:
         del self._attempts[attempt.subscriber][attempt.fetch]
         self._waiting.pop(attempt, None)
         self._direct.discard(attempt)
-        if not whole:
+        if whole:
+            self._blame_relays(attempt)
+        else:
             self._stop_lending(attempt)
         if attempt.relay:
             attempt.relay.readers.discard(attempt)
             attempt.relay = None
+
+    def _blame_relays(self, attempt: Attempt) -> None:
+        """Only now is it clear that what the fetch asked for was not to blame."""
+        for relay in filter(None, map(self._relays.get, attempt.failed_relays)):
+            relay.complaints.add(attempt.subscriber)
+            if len(relay.complaints) >= RELAY_COMPLAINTS:
+                self._stop_lending(relay)
 
     def withdraw(self, subscriber: int, ticket: int) -> None:
         if (relay := self._relays.get(ticket)) and relay.subscriber == subscriber:
@@ -144,7 +156,7 @@ class Grants:
             attempt.since = now
         if self._relays or attempt.wish.lends:
             attempt.paths = frozenset().union(*(p.paths for p in attempt.wish.selection.parts))
-        if attempt.failed_relays < RELAY_TRIES:
+        if len(attempt.failed_relays) < RELAY_TRIES:
             allowed = (relay for relay in self._relays.values() if relay.subscriber in relays)
             attempt.relay = next((relay for relay in allowed if _can_serve(relay, attempt)), None)
         if attempt.relay:
@@ -229,6 +241,7 @@ def _can_serve(relay: Attempt, reader: Attempt) -> bool:
     if len(relay.readers) >= FAN_OUT or relay.subscriber == reader.subscriber:
         return False
     upstream: Attempt | None = relay
-    while upstream and upstream.lends:  # If one of these has failed, so will the relay.
+    # If one of these has failed, so will the relay.
+    while upstream and upstream.lends and upstream.ticket not in reader.failed_relays:
         upstream = upstream.relay
     return upstream is None and reader.paths <= relay.paths

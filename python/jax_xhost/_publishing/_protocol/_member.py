@@ -44,6 +44,7 @@ class Member:
             case m.CloseLink(link, why):
                 self._close_link(link, why)
             case m.Serve():
+                self.receiver.reclaim(())  # A relay's user may have donated what it lends.
                 self.store.serve(order)
             case m.Keep():
                 self.keep(order)

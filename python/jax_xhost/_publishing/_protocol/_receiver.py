@@ -210,6 +210,12 @@ class Receiver:
         if now - self._beat_at < BEAT_SECONDS / 2:
             return
         self._beat_at = now
+        for fetch in [each for each in self.fetches.values() if self._is_stuck(each, now)]:
+            why = (
+                f"no progress for {fetch.wish.timeout:g} s on a fetch: a computation in process "
+                f"{self._rank} of this job still uses its destinations. Raise the timeout"
+            )
+            self._give_up(fetch, m.Failure("timeout", why))
         for fetch in list(self.fetches.values()):
             if fetch.receiving and fetch.grant and fetch.moved() > fetch.reported:
                 self._report_progress(fetch, fetch.grant)
@@ -222,6 +228,11 @@ class Receiver:
         self._outbox.append(
             m.Progress(fetch.number, grant.ticket, self._rank, fetch.reported, total)
         )
+
+    def _is_stuck(self, fetch: LocalFetch, now: float) -> bool:
+        """Process 0 keeps a fetch's timeout only once it has been told of the fetch."""
+        overdue = not fetch.announced and now - fetch.began > fetch.wish.timeout
+        return overdue and not fetch.destinations.is_ready()
 
     def _announce(self, fetch: LocalFetch, failure: m.Failure | None) -> None:
         fetch.announced = True

@@ -50,6 +50,16 @@ class SnapshotStore:
     def leaves(self, key: int) -> dict[str, Any]:
         return self._snapshots[key].leaves
 
+    def failed(self) -> list[int]:
+        """The snapshots whose computation is known to have failed. It waits for none."""
+        found = []
+        for key, snapshot in self._snapshots.items():
+            try:
+                snapshot.is_ready()
+            except Exception:
+                found.append(key)
+        return found
+
     def put(self, key: int, leaves: dict[str, Any], whole: bool) -> None:
         """Adds leaves to a snapshot, which it makes if there is none."""
         snapshot = self._snapshots.setdefault(key, _Snapshot())
@@ -85,7 +95,10 @@ class SnapshotStore:
         return any(self._snapshots[r.order.snapshot].computing for r in self._unsent.values())
 
     def step(self) -> bool:
-        """Starts to send one part, if any can be, and says whether it has."""
+        """Starts to send one part, if any can be, and says whether it has.
+
+        While that send starts, another thread may `put` and `take` snapshots.
+        """
         for link, read in self._unsent.items():
             try:
                 if self._send_next(read):
@@ -94,7 +107,7 @@ class SnapshotStore:
                 wrong = isinstance(error, ValueError | TypeError | IndexError)
                 failure = m.Failure("mismatch" if wrong else "failed", str(error))
                 self._outbox.append(m.ServeFailed(link, failure))
-                del self._unsent[link]
+                self._unsent.pop(link, None)
                 return True
         return False
 
@@ -114,5 +127,5 @@ class SnapshotStore:
             leaves = {path: snapshot.leaves[path] for path in part.paths}
             read.sends.append(link.send(leaves, part, selection))
         if not link or len(read.sends) == len(selection.parts):
-            del self._unsent[read.order.link]
+            self._unsent.pop(read.order.link, None)
         return True
