@@ -84,17 +84,22 @@ class Server:
 
     async def prefill(self, prompt: list[int]) -> jax.Array:
         """The prefill job answers in order, so the calls for one request need no tag."""
-        pages = await self.free.get()
-        self.prefill_job.send(prompt)
-        receive = self.prefill_job.receive(pages)
+
+        async def fill(pages: jax.Array) -> Any:
+            self.prefill_job.send(prompt)
+            return await self.prefill_job.receive(pages)
+
+        def give_back(done: asyncio.Future[jax.Array]) -> None:
+            failed = done.cancelled() or done.exception()
+            self.free.put_nowait(jnp.zeros(CACHE) if failed else done.result())
+
+        arrival: asyncio.Task[jax.Array] = asyncio.create_task(fill(await self.free.get()))
         try:
-            filled: jax.Array = await receive
-        except asyncio.CancelledError:
-            # The transfer goes on, and has the pages until it ends.
-            arrival = asyncio.ensure_future(receive)
-            arrival.add_done_callback(lambda done: self.free.put_nowait(done.result()))
+            return await asyncio.shield(arrival)
+        except BaseException:
+            # If the request was cancelled the transfer goes on, and has the pages until it ends.
+            arrival.add_done_callback(give_back)
             raise
-        return filled
 
     async def generate(self, request: web.Request) -> web.Response:
         tokens, versions = await read_prompt(request), []

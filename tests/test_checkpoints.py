@@ -16,10 +16,11 @@ import safetensors
 from safetensors.numpy import save_file
 
 import jax_xhost
-from harness import MIB, over
+from harness import MIB, eventually, over
 from harness.group import free_address
 from harness.member import SECRET
 from jax_xhost.cli import _secret, main
+from jax_xhost.cli._arguments import CommandError
 from jax_xhost.cli._checkpoints._format import DTYPES
 from jax_xhost.cli._checkpoints._reading import Checkpoint
 
@@ -124,6 +125,7 @@ def test_only_takes_the_paths_with_that_start(served, tmp_path):
 @over("link")
 def test_host_values_and_keys_outlive_their_trainer(pair, tmp_path):
     values = {"step": 2**70, "lr": 1e-3, "run": ODD_NAME, "blob": b"\xff", "z": 1j, "ok": True}
+    values |= {"best": -np.inf, "cursor": np.array([2**40, 1]), "loss": np.float64(0.1)}
     values |= {"names": np.array(["a", "bc"]), "day": np.datetime64("2020-01-02")}
 
     @pair.run
@@ -131,21 +133,27 @@ def test_host_values_and_keys_outlive_their_trainer(pair, tmp_path):
         if me.job == 1:
             return
         with jax_xhost.Publisher("127.0.0.1:0", secret=SECRET) as publisher:
-            others = {"rng": [jax.random.key(3)], "cursor": np.arange(2), "act": np.tanh}
+            others = {"rng": [jax.random.key(3)], "w": jax.numpy.ones(2), "act": np.tanh}
             publisher.publish(values | others, version=9)
             assert pull(publisher.address, tmp_path / "state").returncode == 0
             publisher.publish({"small": jax.numpy.zeros(2, "int4")}, version=10)
             [line] = pull(publisher.address, tmp_path / "state").stderr.splitlines()
             assert "'small' has dtype int4, which safetensors lacks" in line
         with safetensors.safe_open(tmp_path / "state", "numpy") as file:
-            assert file.metadata()["step"] == str(2**70) and file.keys() == ["cursor", "rng/0"]
+            assert file.metadata()["step"] == str(2**70) and file.keys() == [
+                "cursor",
+                "loss",
+                "rng/0",
+                "w",
+            ]
+            assert file.metadata()["best"] == '"-inf"'
         with (
             serving(tmp_path / "state") as (address, _),
             jax_xhost.Subscriber(address, secret=SECRET) as subscriber,
         ):
-            got = (fetch := subscriber.fetch(sharding="host")).result()
+            got = (fetch := subscriber.fetch()).result()
         assert fetch.version == 9 and jax.random.key_data(got.pop("rng/0")).tolist() == [0, 3]
-        np.testing.assert_equal(got.pop("cursor"), np.arange(2))
+        assert isinstance(got.pop("w"), jax.Array)
         assert {k: repr(v) for k, v in got.items()} == {k: repr(v) for k, v in values.items()}
 
 
@@ -157,6 +165,25 @@ def test_serve_needs_the_memory_of_its_file_once(served, tmp_path):
 
     save_file({"one": np.zeros(128 * MIB, DTYPES["BF16"])}, tmp_path / "large")
     assert 200 * MIB < peak(tmp_path / "large") - peak(served[1][1]) < 1.2 * 256 * MIB
+
+
+def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(tmp_path):
+    for name, value in ("old", 0.0), ("new", 1.0):
+        save_file({"w": np.full(4, value)}, tmp_path / name)
+    checkpoint = Checkpoint(tmp_path / "old")
+    (tmp_path / "new").replace(tmp_path / "old")
+    with pytest.raises(CommandError, match="has changed while it was being read"):
+        checkpoint.load()
+
+
+def test_a_pull_that_is_terminated_leaves_nothing(served, tmp_path):
+    command = [*COMMAND, "pull", served[0], tmp_path / "out", "--at-least", "13"]
+    with subprocess.Popen(command, env=ENV) as waiting:
+        try:
+            eventually(lambda: list(tmp_path.iterdir()), timeout=60, interval=0.05)
+        finally:
+            waiting.terminate()
+    assert waiting.returncode == 128 + signal.SIGTERM and not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_leaves_the_earlier_output_whole(served, tmp_path):

@@ -1,5 +1,6 @@
 """`fetch()` with no `dsts`, `strict=True`, and `specs(host=True)`."""
 
+import sys
 import threading
 
 import jax
@@ -165,6 +166,22 @@ def test_relays_without_templates_pass_a_version_on_to_any_reader(pair):
             return me.barrier()
 
 
+def test_a_scalar_keeps_its_form_whatever_a_relay_has_made_of_it(pair):
+    @pair.run
+    def _(me):
+        with meet(me, relay=True) as end:
+            address = me.gather(getattr(end, "address", None))[0]
+            if me.job == 0:
+                end.publish({"host": np.float32(3), "device": jnp.zeros(())}, version=1)
+                return me.barrier()
+            end.fetch({"host": jnp.zeros(()), "device": 0}).wait()
+            with jax_xhost.Subscriber(address, secret=SECRET) as reader:
+                got = (fetch := reader.fetch(sharding="host")).result()
+            assert fetch._local.grant.relayed
+            assert (type(got["host"]), type(got["device"])) == (np.float32, np.ndarray)
+            return me.barrier()
+
+
 def test_a_choice_that_fails_in_one_process_fails_all_and_the_next_fetch_works(trio):
     @trio.run
     def _(me):
@@ -178,6 +195,8 @@ def test_a_choice_that_fails_in_one_process_fails_all_and_the_next_fetch_works(t
             ) as info:
                 fetch.wait()
             assert info.value.dsts is None
+            with pytest.raises(jax_xhost.MismatchError, match="SystemExit: no rule"):
+                end.fetch(sharding=lambda path, spec: sys.exit("no rule"), timeout=10).wait()
             dsts = blank(me)
             with pytest.raises(TypeError, match="not both"):
                 end.fetch(dsts, sharding="host")

@@ -109,6 +109,22 @@ def test_a_waiting_fetch_says_in_every_process_what_it_waits_for(trio):
             return None
 
 
+def test_a_restarted_trainer_is_waited_for_and_not_blamed(pair):
+    @pair.run
+    def _(me):
+        if me.job == 1:
+            return
+        with jax_xhost.Subscriber(address := free_address(), secret=SECRET) as subscriber:
+            with jax_xhost.Publisher(address, secret=SECRET) as first:
+                first.publish(1, version=5)
+                subscriber.fetch().wait()
+            with jax_xhost.Publisher(address, secret=SECRET) as second:
+                eventually(second.subscribers)
+                fetch = subscriber.fetch(timeout=math.inf)
+                eventually(lambda: "its newest is None" in str(jax_xhost.stats()["pending"]), 10)
+                fetch.cancel()
+
+
 def test_a_frozen_sampler_is_named_though_its_version_has_been_overwritten(pair):
     @pair.run
     def _(me):
@@ -229,7 +245,7 @@ def test_what_an_operator_sees_after_thirty_seconds(pair, tmp_path):
             elapsed = stopwatch()
             gone.fetch()
             patient = me.link.receive(tag="patient", timeout=math.inf)
-            rollout = me.link.receive(np.zeros(1), tag="rollout")
+            rollouts = [me.link.receive(np.zeros(1), tag="rollout") for _ in range(3)]
 
             eventually(lambda: any(dead in line for line in logs), timeout=40)
             assert 29.5 < elapsed() < 33
@@ -250,7 +266,8 @@ def test_what_an_operator_sees_after_thirty_seconds(pair, tmp_path):
             print(listing, series)
             assert series["metric"]["subscriber"] == "sampler-3" and float(series["value"][1]) < 40
             me.resume(1)
-            patient.cancel(), rollout.cancel()
+            for transfer in patient, *rollouts:
+                transfer.cancel()
             return me.barrier()
 
     pair.run(body, deadline=90)

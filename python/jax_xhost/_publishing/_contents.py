@@ -44,7 +44,7 @@ def _describe(tree: Tree, host_types: tuple[_host.NumPyType | str | None, ...]) 
         if isinstance(kind, _host.NumPyType):
             dtype = kind.dtype.str if kind.raw else str(kind.dtype)
             size = math.prod(kind.shape) * kind.dtype.itemsize
-            return LeafSpec(path, "numpy", kind.shape, dtype, size)
+            return LeafSpec(path, "scalar" if kind.scalar else "numpy", kind.shape, dtype, size)
         if kind is None:
             return LeafSpec(path, "callable", (), "", 0)
         return LeafSpec(path, "python", (), kind, 0)

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_xhost._base import _compat
 from jax_xhost._publishing._fetch_request import FetchRequest
@@ -26,21 +27,21 @@ class OpenRequest:
         self.selection, self.prefix = m.Selection((m.Part(()),), (), float(budget)), prefix
         self.on_gpu = _compat.platform_of(jax.local_devices()[0]) == "cuda"
         self._loop, self._make_dsts = loop, make_dsts
-        self._digest: str | None = None
+        self.contents = m.Contents()  # Of the version that it was last given.
         self._request: Future[FetchRequest] | None = None
 
     def prepare_for(self, contents: m.Contents) -> None:
         """The loop may not wait, so a worker calls the user's function, compiles and allocates."""
-        if contents.digest == self._digest:
+        if self._request and contents.digest == self.contents.digest:
             return
-        self._digest, self._request = contents.digest, Future()
+        self.contents, self._request = contents, Future()
         request = self._request
 
         def make() -> None:
             try:
                 dsts, budget = self._make_dsts(contents), self.selection.budget
                 request.set_result(FetchRequest(dsts, None, 0, budget, reclaim=lambda leaves: None))
-            except Exception as error:
+            except BaseException as error:  # Not even the user's SystemExit is to end a worker.
                 request.set_exception(error.with_traceback(None))
             self._loop.reactor.wake()
 
@@ -60,8 +61,16 @@ class OpenRequest:
         return self._made().slots(paths)
 
     def put_back(self, leaves: dict[str, Any] | None) -> None:
-        if leaves:
-            self._made().put_back(leaves)
+        if not leaves:
+            return
+        # A relay may keep a NumPy scalar as an array, or the reverse.
+        scalars = {leaf.path for leaf in self.contents.leaves if leaf.kind == "scalar"}
+        as_published = {
+            path: np.asarray(leaf)[()] if path in scalars else np.asarray(leaf)
+            for path, leaf in leaves.items()
+            if isinstance(leaf, np.ndarray | np.generic)
+        }
+        self._made().put_back(leaves | as_published)
 
     def to_lend(self, paths: Sequence[str]) -> dict[str, Any]:
         return self._made().to_lend(paths)

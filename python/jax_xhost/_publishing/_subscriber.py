@@ -188,7 +188,7 @@ class Subscriber:
         rows = self._consensus.decide(
             None, lambda _: self._await_specs(seconds, deadline), deadline
         )
-        kinds = ("array", "key", "numpy", "python") if host else ("array", "key")
+        kinds = ("array", "key", "numpy", "scalar", "python") if host else ("array", "key")
         leaves = (m.LeafSpec(*row) for row in rows)
         return {leaf.path: _contents.spec_of(leaf) for leaf in leaves if leaf.kind in kinds}
 
@@ -238,8 +238,10 @@ class Subscriber:
         return f"<Subscriber to {self._loop.address}, {'closed' if self.closed else state}>"
 
 
-def fetch_to_host(subscriber: Subscriber, prefix: str, at_least: int | None) -> Fetch:
-    """For `jax-xhost pull`: a dict of the leaves whose paths start with `prefix`, by path."""
+def fetch_to_host(
+    subscriber: Subscriber, prefix: str, at_least: int | None
+) -> tuple[Fetch, OpenRequest]:
+    """For `jax-xhost pull`: fetches a dict of the leaves whose paths start with `prefix`."""
     make_dsts = functools.partial(_contents.flat_destinations, prefix)
     request = OpenRequest(subscriber._loop, make_dsts, DEFAULT_BUDGET, prefix)
-    return subscriber._start(lambda: request, at_least, None, lends=False, strict=False)
+    return subscriber._start(lambda: request, at_least, None, lends=False, strict=False), request

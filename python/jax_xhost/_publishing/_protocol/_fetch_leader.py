@@ -61,6 +61,7 @@ class FetchLeader:
         self._size, self._address = size, address
         self._route: m.Route | None = None
         self._problem = ""
+        self._offered: int | None = None  # The newest version that this connection has told of.
         self._fetches: dict[int, _Fetch] = {}
         self._alive_at = 0.0
 
@@ -97,11 +98,11 @@ class FetchLeader:
             raise ProtocolError("a greeting out of place")
         match message:
             case m.Welcome(name):
-                self.publisher, self.obstacle = name, None
+                self.publisher, self.obstacle, self._offered = name, None, None
                 self.outbox.append((OWN_JOB, m.Connected(self._route)))
                 self.outbox.append((PUBLISHER, m.Watch()))
             case m.Announce(version, contents, problem):
-                self.newest, self._problem = version, problem
+                self.newest, self._offered, self._problem = version, version, problem
                 self.contents = contents or self.contents
                 self.outbox.append((PUBLISHER, m.Watch()))
             case m.Grant():
@@ -117,7 +118,7 @@ class FetchLeader:
                 self.outbox.append((OWN_JOB, message))
 
     def _on_grant(self, grant: m.Grant, now: float) -> None:
-        self.newest = grant.version
+        self.newest = self._offered = grant.version
         fetch = self._fetches.get(grant.fetch)
         if not fetch or not fetch.asked or fetch.grant or fetch.attempts != grant.attempt:
             return  # The publisher will hear that it has ended.
@@ -263,7 +264,7 @@ class FetchLeader:
 
     def _has_version_for(self, fetch: _Fetch) -> bool:
         lowest = fetch.wish.at_least if fetch.wish else None
-        return self.newest is not None and (lowest is None or lowest <= self.newest)
+        return self._offered is not None and (lowest is None or lowest <= self._offered)
 
     def _awaited(self, fetch: _Fetch) -> str:
         if allocating := self._allocating(fetch):
@@ -282,7 +283,7 @@ class FetchLeader:
             return fetch.setback or "it does not answer"
         wanted = "a version" if lowest is None else f"version {lowest} or later"
         why = self.obstacle.text if self.obstacle else self._problem
-        return f"it has not published {wanted} ({why or f'its newest is {self.newest}'})"
+        return f"it has not published {wanted} ({why or f'its newest is {self._offered}'})"
 
     def _time_out(self, fetch: _Fetch, why: str) -> None:
         text = (

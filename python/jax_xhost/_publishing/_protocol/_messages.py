@@ -60,7 +60,7 @@ class Route:
 @_record
 class LeafSpec:
     path: str
-    kind: Literal["array", "key", "numpy", "python", "callable"]
+    kind: Literal["array", "key", "numpy", "scalar", "python", "callable"]  # A scalar is NumPy's.
     shape: tuple[int, ...]
     dtype: str  # For PRNG keys the name of their implementation, and for a Python value its type's.
     size: int  # In bytes.

@@ -51,5 +51,6 @@ def left_out(selection: m.Selection, contents: m.Contents) -> m.Failure | None:
     return m.Failure(
         "mismatch",
         f"{name_of(missing[0])} is published but missing from dsts{more}; "
-        f"subscriber.specs(host=True) lists every path. Add them to dsts, or leave out strict=True",
+        f"subscriber.specs(host=True) lists every path. Add them to dsts, a host leaf as any value "
+        f"such as 0, or leave out strict=True",
     )

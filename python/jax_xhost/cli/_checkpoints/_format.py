@@ -7,6 +7,7 @@ and in "types" what each leaf is that is no plain array.
 
 import base64
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,13 +44,27 @@ DTYPES: dict[str, np.dtype[Any]] = {
 
 # In "types", these are followed by the name of the keys' implementation, and by NumPy's dtype.
 KEY, NUMPY = "key ", "numpy "
+# And these are for tensors that were NumPy values, by their `LeafSpec.kind`.
+HOST_TENSORS = {"numpy": "host array", "scalar": "host scalar"}
+
+
+def _float(value: float) -> float | str:
+    return value if math.isfinite(value) else str(value)  # JSON has no infinity or NaN.
+
+
+def _int(value: int) -> int | str:
+    return value if value.bit_length() < 2048 else hex(value)  # Python limits decimal digits.
+
 
 _PYTHON: dict[str, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bool": (bool, bool),
-    "int": (int, int),
-    "float": (float, float),
+    "int": (_int, lambda value: int(str(value), 0)),
+    "float": (_float, float),
     "str": (str, str),
-    "complex": (lambda value: [value.real, value.imag], lambda pair: complex(*pair)),
+    "complex": (
+        lambda value: [_float(value.real), _float(value.imag)],
+        lambda pair: complex(*map(float, pair)),
+    ),
     "bytes": (lambda value: base64.b64encode(value).decode(), base64.b64decode),
 }
 

@@ -44,7 +44,8 @@ class Checkpoint:
     def __init__(self, path: Path) -> None:
         self.version = 0
         self._values: dict[str, Any] = {}
-        self._key_types: dict[str, Any] = {}
+        self._tensor_types: dict[str, str] = {}  # Of those that are no plain arrays.
+        self._stamps: dict[Path, tuple[int, ...]] = {}  # From before each header was read.
         with _reading(path):
             shards = _shards(path)
         self._tensors = {file: self._read_header(file) for file in shards}
@@ -64,6 +65,8 @@ class Checkpoint:
     def _read_header(self, path: Path) -> list[_Tensor]:
         """The file's tensors, in the order of their bytes."""
         tensors = []
+        with _reading(path):
+            self._stamps[path] = _stamp(path.stat())
         with _reading(path), safetensors.safe_open(path, "numpy") as file:
             for name in file.offset_keys():
                 header = file.get_slice(name)
@@ -86,8 +89,8 @@ class Checkpoint:
         entry = json.loads(metadata[_format.ENTRY])
         self.version = int(entry["version"])
         for name, kind in entry["types"].items():
-            if kind.startswith(_format.KEY):
-                self._key_types[name] = kind.removeprefix(_format.KEY)
+            if kind.startswith(_format.KEY) or kind in _format.HOST_TENSORS.values():
+                self._tensor_types[name] = kind
             else:
                 self._values[name] = _format.decode_value(kind, metadata[name])
 
@@ -102,20 +105,32 @@ class Checkpoint:
         with byte_bar("reading", self.size) as bar, jax.enable_x64():
             for path, tensors in self._tensors.items():
                 with _reading(path), path.open("rb") as file:
+                    self._check_unchanged(path, file)
                     file.seek(-sum(tensor.size for tensor in tensors), os.SEEK_END)
                     for tensor in tensors:
-                        array = jax.device_put(
-                            _read_tensor(file, tensor, bar.update), may_alias=True
-                        )
-                        if impl := self._key_types.get(tensor.name):
-                            array = _as_keys(array, impl, path)
-                        leaves[tensor.name] = array
+                        values = _read_tensor(file, tensor, bar.update)
+                        kind = self._tensor_types.get(tensor.name, "")
+                        leaves[tensor.name] = _as_leaf(values, kind, path)
+                    self._check_unchanged(path, file)
         return leaves
 
+    def _check_unchanged(self, path: Path, file: io.BufferedReader) -> None:
+        if _stamp(os.fstat(file.fileno())) != self._stamps[path]:
+            raise CommandError(f"{path} has changed while it was being read; try again")
 
-def _as_keys(array: jax.Array, impl: str, path: Path) -> Any:
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _as_leaf(values: np.ndarray[Any, Any], kind: str, path: Path) -> Any:
+    if kind in _format.HOST_TENSORS.values():
+        return values[()] if kind == _format.HOST_TENSORS["scalar"] else values
+    array = jax.device_put(values, may_alias=True)
+    if not kind:
+        return array
     try:
-        return jax.random.wrap_key_data(array, impl=impl)
+        return jax.random.wrap_key_data(array, impl=kind.removeprefix(_format.KEY))
     except (TypeError, ValueError) as error:
         raise CommandError(f"cannot restore the PRNG keys in {path}: {error}") from None
 

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from jax_xhost._base import _compat
+from jax_xhost._publishing._protocol._messages import Contents
 from jax_xhost.cli._arguments import CommandError
 from jax_xhost.cli._checkpoints import _format
 
@@ -41,15 +42,18 @@ def replacing(path: Path) -> Iterator[Path]:
         raise CommandError(f"cannot write {path}, which is unchanged: {why}") from None
 
 
-def write(path: Path, leaves: dict[str, Any], version: int) -> None:
+def write(path: Path, leaves: dict[str, Any], version: int, contents: Contents) -> None:
     """`leaves` are host values and PRNG keys, by path. Callables are left out."""
     tensors, metadata, types = {}, {}, {}
+    kinds = {leaf.path: leaf.kind for leaf in contents.leaves}  # As they were published.
     for name, leaf in leaves.items():
         if isinstance(leaf, jax.Array):
             types[name] = _format.KEY + _compat.key_name(leaf.dtype)
             tensors[name] = np.asarray(jax.random.key_data(leaf), order="C")
         elif isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind not in "SUMm":
             tensors[name] = _tensor(name, leaf)
+            if kinds[name] in _format.HOST_TENSORS:
+                types[name] = _format.HOST_TENSORS[kinds[name]]
         elif not callable(leaf):
             types[name], metadata[name] = _format.encode_value(leaf)
 
