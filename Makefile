@@ -14,7 +14,7 @@ COMPILE_DIR := $(abspath build/compile-$(COMPILE_JAX))
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
+.PHONY: demo docs test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -23,6 +23,10 @@ bench: $(VENV)/.built
 	$(BIN)/jax-xhost bench
 
 dev: $(VENV)/.built $(VENV)/.tools
+
+# The manual, in build/site. Any warning is an error. It needs npm, to get the diagrams' script.
+docs: $(VENV)/.docs build/mermaid.min.js
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # JOBS pytest processes take whole files, so that a file's tests share their workers' programs.
 SIDE_BY_SIDE := $(if $(filter 1,$(JOBS)),,--numprocesses=$(JOBS) --dist=loadfile)
@@ -95,6 +99,16 @@ $(VENV)/.built: $(VENV)/.created $(NATIVE)
 $(VENV)/.tools: $(VENV)/.created requirements-dev.txt
 	$(PIP) $(JAX) -r requirements-dev.txt
 	touch $@
+
+$(VENV)/.docs: $(VENV)/.created requirements-docs.txt
+	$(PIP) -r requirements-docs.txt -c requirements-dev.txt ruff
+	touch $@
+
+build/mermaid.min.js: requirements-docs-npm.txt
+	mkdir -p build
+	cd build && archive=$$(npm pack --loglevel=error $$(cat ../$<)) && \
+	  tar --extract --touch --file $$archive --strip-components=2 package/dist/mermaid.min.js && \
+	  rm $$archive
 
 $(ABI_DIR)/.installed: requirements-abi.txt | $(VENV)/.created
 	rm -rf $(ABI_DIR)
