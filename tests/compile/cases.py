@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from conformance.test_values import DTYPES as NARROWER_THAN_64_BITS
-from harness import assert_equal, over, pointers
+from harness import MIB, assert_equal, over, pointers
 from harness.arrays import place, scattered, small_numbers
 from harness.publishing import meet
 
@@ -52,7 +52,7 @@ def placed(me, values, on, memory):
 CALLS = ["whole", "columns", "pages", "add", "add pages"]
 
 
-def make_call(me, call, memory, dtypes, shape=SHAPE):
+def make_call(me, call, memory, dtypes, shape=SHAPE, budget=256 * MIB):
     """Makes one of CALLS from rank 0 to rank 1, and checks its result."""
     options = (INDEX if "pages" in call else {}) | {"accumulate": "add" in call}
     cannot_add = {"bool", "float8_e8m0fnu"} if "add" in call else set()
@@ -63,7 +63,7 @@ def make_call(me, call, memory, dtypes, shape=SHAPE):
     with jax.enable_x64(True):
         src, dst = placed(me, new, senders, memory), placed(me, old, receivers, memory)
         before = pointers(dst)
-        result = me.transfer(src, dst, **options)
+        result = me.transfer(src, dst, budget=budget, **options)
         if me.rank == 1:
             assert pointers(result) == before
             assert_equal(result, scattered(new, old, **options))
@@ -81,6 +81,14 @@ def test_calls_in_the_devices_own_memory(pair, call):
 def test_calls_in_host_memory(pair, call):
     for dtypes in FAMILIES:
         pair.run(make_call, call, "pinned_host", dtypes)
+
+
+@over("nccl-staged")
+@pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.parametrize("call", ["whole", "add"])
+def test_shards_that_are_cut_into_small_chunks(pair, memory, call):
+    dtypes = ["float8_e4m3fn", "bfloat16", "int32", "complex128"]
+    pair.run(make_call, call, memory, dtypes, SHAPE, 1)
 
 
 @over("link-nccl")

@@ -47,17 +47,18 @@ def capture_programs(folder):
 def one_of_each_kind(programs):
     """Programs that have the same operations on the same types differ only in their sizes.
 
-    Of those the largest is kept, since its temporaries show best.
+    Of those, the one is kept in which a temporary of a whole operand would show best.
     """
 
     def kind(program):
         lines = re.sub(r"(?<![a-zA-Z\d])\d+|(?<=x)\d+|(?<=arg)\d+", "", program.text).splitlines()
         return program.devices, frozenset(lines)
 
-    def size(program):
-        return max((x.elements for x in program.arguments + program.results), default=0)
+    def contrast(program):
+        sizes = [x.elements * x.bits // 8 for x in program.arguments + program.results]
+        return max(sizes, default=0) / allowed_temporaries(program)
 
-    return list({kind(program): program for program in sorted(programs, key=size)}.values())
+    return list({kind(program): program for program in sorted(programs, key=contrast)}.values())
 
 
 def allowed_temporaries(program):
