@@ -90,6 +90,20 @@ def test_every_method_on_every_ping_pong_workload(tmp_path, workloads):
 
 
 @pytest.mark.slow
+def test_the_workloads_that_put_transfer_in_the_place_of_device_put(tmp_path):
+    args = "--transports=shm", "--methods=xhost,device_put", "--workloads=sharding,stages"
+    _, [small, many, stages] = bench(tmp_path, *args)
+    for result, leaves in (small, 1), (many, 256):
+        ours, theirs = result["rows"]
+        assert (ours["leaves"], ours["wrong"], theirs["wrong"]) == (leaves, 0, 0)
+        assert only_round(result, "device_put") == theirs["p50"] / ours["p50"]
+    rows = measured(stages)
+    assert [row.get("wrong") for row in rows.values()] == [0, 0, None, 0]
+    ratio = rows["device_put"]["step"] / rows["xhost"]["step"]
+    assert only_round(stages, "device_put / xhost time") == ratio
+
+
+@pytest.mark.slow
 def test_the_workloads_of_this_library_alone(tmp_path):
     workloads = "--workloads=calls,leaves,link,memory,crowd"
     _, results = bench(tmp_path, "--transports=shm", "--methods=xhost", workloads)
