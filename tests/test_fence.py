@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from jax_xhost._memory._fence import BATCH, in_batches
+from jax_xhost._memory._programs import BATCH, in_batches
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -10,6 +10,7 @@ from harness import (
     IN_JOB,
     assert_equal,
     captured_logs,
+    compilations,
     eventually,
     increment,
     out_of_memory,
@@ -57,11 +58,14 @@ def test_its_shape_follows_convert_and_src_index(pair):
 
 
 @over("shm")
-def test_many_leaves_of_one_type_each_get_memory_of_their_own(pair):
+def test_one_program_gives_each_of_many_leaves_memory_of_its_own(pair):
     @pair.run
     def _(me):
-        values = [pattern(8, seed=seed) for seed in range(35)]
-        result = jax_xhost.transfer(me.array(values, 0), me.device(1))
+        values = [pattern(8 + seed % 3, seed=seed) for seed in range(35)]
+        src = me.array(values, 0)
+        with compilations() as compiled:
+            result = jax_xhost.transfer(src, me.device(1))
+        assert me.route.simulated or me.route.stages or len(compiled) <= 1
         assert len(set(map(id, result))) == len(values)
         if me.rank == 1:
             assert_equal(result, values)

@@ -1,4 +1,7 @@
-"""Allocates arrays of zeros: the destinations that are given as specs, and temporaries."""
+"""Allocates arrays of zeros: the destinations that are given as specs, and temporaries.
+
+One program makes many arrays, since XLA blocks a thread that queues a device's 33rd program.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,14 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jax_xhost._base import _compat
-from jax_xhost._memory._programs import MAX_PROGRAMS, placement
+from jax_xhost._memory._programs import MAX_PROGRAMS, in_batches, placement
 from jax_xhost._tree import _placement
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._trees import SPEC, ArrayType, Tree
-
-# So many leaves of one type come from one program, and the rest from one each. A larger number
-# saves calls for the largest trees, and leaves more single calls for the others.
-_AT_ONCE = 16
 
 
 class Allocator(NamedTuple):
@@ -23,86 +22,97 @@ class Allocator(NamedTuple):
     members: list[int]
 
 
+class _Zeros(NamedTuple):
+    """One array that a program makes."""
+
+    shape: tuple[int, ...]  # As stored, so with the trailing dimensions of PRNG keys.
+    dtype: Any
+    where: Any  # For `out_shardings`.
+
+
 def allocators(tree: Tree) -> list[Allocator]:
     """For all of the tree's specs."""
-    alike: dict[tuple[Leaf, Any], list[int]] = {}
+    leaves, found = tree.side.leaves, []
+    by_sharding: dict[Any, list[int]] = {}
     for i, kind in enumerate(tree.kinds):
         if kind is SPEC:
-            alike.setdefault((tree.side.leaves[i], tree.types[i].sharding), []).append(i)
-    found = []
-    for (leaf, _), members in alike.items():
-        spec = tree.types[members[0]]
-        if not leaf.devices:
-            found.append(Allocator(_elsewhere(leaf, spec, len(members)), members))
-            continue
-        whole = len(members) - len(members) % _AT_ONCE
-        groups = [members[at : at + _AT_ONCE] for at in range(0, whole, _AT_ONCE)]
-        groups += [[i] for i in members[whole:]]
-        makers = {size: _zeros(leaf, spec, size) for size in set(map(len, groups))}
-        found += [Allocator(makers[len(group)], group) for group in groups]
+            by_sharding.setdefault(tree.types[i].sharding, []).append(i)
+    for members in by_sharding.values():
+        if leaves[members[0]].devices:
+            batches = in_batches(members, lambda i: leaves[i].type_text)
+            found += [Allocator(_here(tree, batch), batch) for batch in batches]
+        else:
+            found.append(Allocator(_elsewhere(tree, members), members))
     return found
 
 
 def run_allocators(tree: Tree) -> None:
-    """Runs each of the tree's programs once, which compiles and loads it."""
-    for make in dict.fromkeys(allocator.make for allocator in allocators(tree)):
-        make()
+    """Runs the tree's programs and drops what they make, which compiles and loads them."""
+    for allocator in allocators(tree):
+        allocator.make()
 
 
 def allocate_like(shard: Any, size: int) -> Any:
     """A flat array of the shard's dtype, on its device."""
-    program = _zeros_program((size,), shard.dtype, shard.sharding, 1)
+    program = _zeros_program((_Zeros((size,), shard.dtype, shard.sharding),))
     return _compat.call_plainly(program, shard.dtype.itemsize >= 8)[0]
 
 
-def _zeros(leaf: Leaf, spec: ArrayType, count: int) -> Callable[[], list[Any]]:
+def _here(tree: Tree, members: list[int]) -> Callable[[], list[Any]]:
+    """For leaves with one sharding, of which this process holds shards."""
+    specs = [(tree.side.leaves[i], tree.types[i]) for i in members]
+    sharding = tree.types[members[0]].sharding
     program: Callable[[], list[Any]]
-    if leaf.platform != "cpu" and not spec.sharding.is_fully_addressable:
-        program = functools.partial(_zeros_shard_by_shard, leaf, spec, count)
+    if tree.side.leaves[members[0]].platform != "cpu" and not sharding.is_fully_addressable:
+        program = functools.partial(_shard_by_shard, specs, sharding)
     else:
-        program = _zeros_program(leaf.shape, spec.dtype, placement(spec.sharding, leaf), count)
-    return functools.partial(_compat.call_plainly, program, leaf.bits >= 64)
+        wanted = (_Zeros(x.shape, spec.dtype, placement(sharding, x)) for x, spec in specs)
+        program = _zeros_program(tuple(wanted))
+    return functools.partial(_compat.call_plainly, program, tree.side.wide)
 
 
-def _zeros_shard_by_shard(leaf: Leaf, spec: ArrayType, count: int) -> list[Any]:
+def _shard_by_shard(specs: list[tuple[Leaf, ArrayType]], sharding: Any) -> list[Any]:
     """A TPU slice halts unless its processes launch the programs that span them in one order. The
     worker that allocates for a receive without a template keeps no such order."""
     by_device = []
-    for device in _compat.local_devices(spec.sharding):
-        own = jax.sharding.make_single_device_sharding(
-            device, memory_kind=spec.sharding.memory_kind
-        )
-        by_device.append(
-            _zeros_program(leaf.shard_shape, spec.dtype, placement(own, leaf), count)()
-        )
+    for device in _compat.local_devices(sharding):
+        own = jax.sharding.make_single_device_sharding(device, memory_kind=sharding.memory_kind)
+        wanted = (_Zeros(x.shard_shape, spec.dtype, placement(own, x)) for x, spec in specs)
+        by_device.append(_zeros_program(tuple(wanted))())
     return [
-        jax.make_array_from_single_device_arrays(leaf.shape[: leaf.ndim], spec.sharding, [*shards])
-        for shards in zip(*by_device, strict=True)
+        jax.make_array_from_single_device_arrays(leaf.shape[: leaf.ndim], sharding, shards)
+        for (leaf, _), *shards in zip(specs, *by_device, strict=True)
     ]
 
 
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
-def _zeros_program(
-    shape: tuple[int, ...], dtype: Any, where: Any, count: int
-) -> Callable[[], list[Any]]:
-    def jax_xhost_reserve() -> list[Any]:
+def _zeros_program(wanted: tuple[_Zeros, ...]) -> Callable[[], list[Any]]:
+    def zeros(shape: tuple[int, ...], dtype: Any) -> Any:
         if _placement.is_key_dtype(dtype):
-            return [_compat.wrap_keys(jnp.zeros(shape, jnp.uint32), dtype) for _ in range(count)]
-        return [jnp.zeros(shape, dtype) for _ in range(count)]
+            return _compat.wrap_keys(jnp.zeros(shape, jnp.uint32), dtype)
+        return jnp.zeros(shape, dtype)
 
-    return jax.jit(jax_xhost_reserve, out_shardings=where)
+    def jax_xhost_reserve() -> list[Any]:
+        return [zeros(each.shape, each.dtype) for each in wanted]
+
+    return jax.jit(jax_xhost_reserve, out_shardings=[each.where for each in wanted])
 
 
-def _elsewhere(leaf: Leaf, spec: ArrayType, count: int) -> Callable[[], list[Any]]:
-    """For leaves of which this process holds no shard. Each must be an object of its own."""
-    make = functools.partial(
-        jax.make_array_from_single_device_arrays,
-        leaf.shape[: leaf.ndim],
-        spec.sharding,
-        [],
-        dtype=spec.dtype,
-    )
-    if not _placement.is_key_dtype(spec.dtype):
-        first = _compat.call_plainly(make, leaf.bits >= 64)
-        make = functools.partial(_compat.another_without_shards, first)
-    return lambda: [make() for _ in range(count)]
+def _elsewhere(tree: Tree, members: list[int]) -> Callable[[], list[Any]]:
+    """For leaves with one sharding, of which this process holds no shard.
+
+    Each must be an object of its own, or they would count as tied when they are passed again.
+    """
+    specs = {tree.side.leaves[i]: tree.types[i] for i in members}
+    makers = {leaf: _maker_without_shards(leaf, spec) for leaf, spec in specs.items()}
+    in_order = [makers[tree.side.leaves[i]] for i in members]
+    return lambda: [make() for make in in_order]
+
+
+def _maker_without_shards(leaf: Leaf, spec: ArrayType) -> Callable[[], Any]:
+    shape, assemble = leaf.shape[: leaf.ndim], jax.make_array_from_single_device_arrays
+    make = functools.partial(assemble, shape, spec.sharding, [], dtype=spec.dtype)
+    if _placement.is_key_dtype(spec.dtype):
+        return make
+    first = _compat.call_plainly(make, leaf.bits >= 64)
+    return functools.partial(_compat.another_without_shards, first)

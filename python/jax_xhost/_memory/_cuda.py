@@ -11,7 +11,7 @@ import jax
 
 from jax_xhost import _native
 from jax_xhost._base import _abi, _compat
-from jax_xhost._memory import _allocation, _fence, _packing
+from jax_xhost._memory import _allocation, _packing, _programs
 from jax_xhost._memory._backend import Core, Rehearsal, Terms
 from jax_xhost._memory._boxes import Box
 from jax_xhost._memory._destinations import Destinations, Exposed
@@ -65,8 +65,8 @@ def _batches(shards: list[Any]) -> Iterator[list[int]]:
     for i, shard in enumerate(shards):
         by_device.setdefault(next(iter(shard.sharding.device_set)), []).append(i)
     for members in by_device.values():
-        for start in range(0, len(members), _fence.BATCH):
-            yield members[start : start + _fence.BATCH]
+        for start in range(0, len(members), _programs.BATCH):
+            yield members[start : start + _programs.BATCH]
 
 
 class _Loan:

@@ -6,8 +6,6 @@ On an accelerator it also waits for all that is in the device's queue. On CPU it
 """
 
 import functools
-import itertools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -18,11 +16,8 @@ from jax_xhost._base import _compat
 from jax_xhost._memory._aliasing import Ties
 from jax_xhost._memory._allocation import allocators
 from jax_xhost._memory._held import Held
-from jax_xhost._memory._programs import MAX_PROGRAMS, placement
+from jax_xhost._memory._programs import MAX_PROGRAMS, in_batches, placement
 from jax_xhost._tree._trees import ARRAY, SLOT, SPEC, Tree
-
-# Compile time grows faster than the number of operands; each program costs about 6 µs to call.
-BATCH = 128
 
 reallocated = 0
 
@@ -84,29 +79,6 @@ def _programs_for(
         for where, alike in groups.items()
         for batch in in_batches(alike, type_of)
     ]
-
-
-def in_batches(members: list[int], type_of: Callable[[int], str]) -> list[list[int]]:
-    """Deals the leaves out so that many batches have the same types, and so share one program."""
-    groups = [list(g) for _, g in itertools.groupby(sorted(members, key=type_of), type_of)]
-    batches: list[list[int]] = []
-    while (total := sum(map(len, groups))) > BATCH:
-        fewest = -(-total // BATCH)
-        sizes = list(map(len, groups))
-        # By the operands that are left to compile: those of one batch, and the remainders.
-        count = min(range(max(fewest // 2, 2), 2 * fewest + 1), key=lambda n: _to_compile(sizes, n))
-        if _to_compile(sizes, count) >= total:
-            break
-        shares = [(group, len(group) // count) for group in groups]
-        batches += [[i for g, n in shares for i in g[at * n : (at + 1) * n]] for at in range(count)]
-        groups = [group[n * count :] for group, n in shares if len(group) % count]
-    rest = list(itertools.chain.from_iterable(groups))
-    return batches + [rest[start : start + BATCH] for start in range(0, len(rest), BATCH)]
-
-
-def _to_compile(sizes: list[int], count: int) -> float:
-    batch = sum(size // count for size in sizes)
-    return batch + sum(size % count for size in sizes) if batch <= BATCH else math.inf
 
 
 class Fence:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_xhost import _native
 from jax_xhost._base import _compat
-from jax_xhost._memory import _fence, _packing
+from jax_xhost._memory import _packing, _programs
 from jax_xhost._memory._backend import Core, Sources
 from jax_xhost._memory._boxes import Box
 from jax_xhost._memory._held import Held
@@ -67,7 +67,7 @@ def copy_launches(sources: list[_packing.Source]) -> Iterator[tuple[list[int], _
     for at, source in enumerate(sources):
         by_memory[source.shard.sharding].append(at)
     for alike in by_memory.values():
-        for members in _fence.in_batches(alike, type_of):
+        for members in _programs.in_batches(alike, type_of):
             yield members, _packing.copy([sources[at] for at in members])
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_xhost._base import _compat
-from jax_xhost._memory import _fence
+from jax_xhost._memory import _programs
 from jax_xhost._publishing import _contents
 from jax_xhost._runtime._convert import converted
 from jax_xhost._tree._flatten import flatten
@@ -149,7 +149,7 @@ class Snapshot:
             kind = self._leaves[i].sharding, self._tree.key_dtypes.get(i), i in self._uncommitted
             alike.setdefault(kind, []).append(i)
         for members in alike.values():
-            yield from _fence.in_batches(members, lambda i: self._tree.side.leaves[i].type_text)
+            yield from _programs.in_batches(members, lambda i: self._tree.side.leaves[i].type_text)
 
     def _place(self, i: int, sharding: Any) -> Any:
         """Where the copy of that leaf goes, or None if it is to be uncommitted."""

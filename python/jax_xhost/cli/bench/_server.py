@@ -25,9 +25,7 @@ from jax_xhost.cli.bench._pingpong import start_afresh
 from jax_xhost.cli.bench._results import Result, Row, result, skipped
 
 _STEP_SECONDS = 0.5
-# One program allocates 16 like leaves. XLA blocks whoever queues a device's 33rd waiting program,
-# and a tree that needed more of them would have these tasks measure that.
-_CASE = Case(flat(MIB // 16).shapes * 16)
+_CASE = Case(tuple(flat(MIB // 2**n).shapes[0] for n in (1, 2, 3, 4, 5, 6, 7, 7)))
 _WAYS = ("receive", "receive, no template", "fetch", "fetch, no template")
 _TASKS = 4  # For each way. A task waits for one transfer after another.
 _TRANSFERS_PER_ROUND = 5  # Of each task.
