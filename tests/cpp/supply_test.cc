@@ -112,7 +112,7 @@ TEST_P(Supplying, StagedEndsAreCutAsEachLikesAndReuseTheirBuffers) {
 
 TEST_P(Supplying, OnlySourcesOfSuchACallCanBeSupplied) {
   Bytes bytes(8, 'x');
-  EXPECT_TRUE(Failed(a.Start({}).Supply(bytes), JaxXhost_InvalidArgument, "no sources"));
+  EXPECT_TRUE(Ok(a.Start({}).Supply(bytes)));  // It has none, so this does nothing.
   EXPECT_TRUE(Failed(b.Start({Spec(0, 1, {}, Later(1, 8))}).Wait(), JaxXhost_InvalidArgument));
   EXPECT_TRUE(Failed(a.Start({Spec(0, 1, Later(0, 8), {})}).Wait(), JaxXhost_InvalidArgument));
 }

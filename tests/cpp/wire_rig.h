@@ -103,7 +103,7 @@ class WireRig final : TransportEvents, DeviceTransport {
   void Release(Posted& posted);
 
   Options options_{.rank = 0, .size = 2, .cuda_ordinals = {0}, .reports = true};
-  Ledger ledger_{options_};
+  Ledger ledger_{options_, [](const Message&) { return Clock::now(); }};
   Notices notices_{true};
   Stripes stripes_{*this, 0};
   Services services_;
