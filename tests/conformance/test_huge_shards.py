@@ -11,6 +11,7 @@ LENGTH, TAIL = 2**31 + 2**23, 2**24
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @over("staged")
 def test_every_byte_of_a_staged_shard_past_2_gib_arrives_in_its_place(route, spawn):
     def body(me):

@@ -175,6 +175,7 @@ def test_a_ring_shift_of_one_sharded_array(trio):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 @over(*HOST)
 def test_an_array_past_4_gib_needs_no_second_copy(route, spawn):
     count = 2**30 + 1024

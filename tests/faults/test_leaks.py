@@ -70,7 +70,7 @@ def test_memory_stops_rising_however_many_shapes_are_sent(route, spawn):
         full = send(range(1, 401))
         return send(range(401, 1201)) - full
 
-    [rise] = spawn(route, 1, 2).run(body)
+    [rise] = spawn(route, 1, 2).run(body, deadline=900)
     assert rise < 40 * MIB
 
 

@@ -22,7 +22,7 @@ TEXT = encode(Description(SIDE, ROWS, (0, 1), True, (1, 0), nccl=True), True)
 def test_a_description_arrives_as_it_was():
     side, rows, *options = decode(TEXT, RANKS)
     assert (side.paths, rows.of(0), rows.of(1).tolist()) == (SIDE.paths, None, [3, 0])
-    assert options == [(0, 1), True, (1, 0), b"", True]
+    assert options == [(0, 1), True, (1, 0), b"", True, b""]
     assert [(leaf.shape, leaf.dtype) for leaf in side.leaves] == [((4, n), "int32") for n in (3, 5)]
     assert {leaf.tiling.holders for leaf in side.leaves} == {HALVES.holders}
 
@@ -40,9 +40,10 @@ def spoiled(value):
 
 
 def test_any_wrong_part_or_cut_is_a_value_error():
-    options, side, _ = TEXT.split(b"\n")
-    texts = [json.dumps(x).encode() + b"\n%s\n" % side for x in spoiled(json.loads(options))]
-    texts += [options + b"\n" + json.dumps(x).encode() + b"\n" for x in spoiled(json.loads(side))]
+    options, side, _, _ = TEXT.split(b"\n")
+    texts = [json.dumps(x).encode() + b"\n%s\n\n" % side for x in spoiled(json.loads(options))]
+    texts += [options + b"\n" + json.dumps(x).encode() + b"\n\n" for x in spoiled(json.loads(side))]
+    assert decode(b"%s\n%s\n\n" % (options, side), RANKS).side.paths == SIDE.paths
     for text in *texts, *(TEXT[:n] for n in range(len(TEXT))), b"[" * 100_000:
         with pytest.raises(ValueError):
             decode(text, RANKS)

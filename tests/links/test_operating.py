@@ -254,7 +254,7 @@ def test_what_an_operator_sees_after_thirty_seconds(pair, tmp_path):
             expected = [
                 r"the fetch of version 1 by sampler-3 at .*waiting for it to take more bytes",
                 rf"a fetch from {dead}: .*refused",
-                r"the receive from .* 'rollout' \(waiting for the peer's call",
+                *[r"the receive from .* 'rollout' \(waiting for the peer's call"] * len(rollouts),
             ]
             assert len(logs) == len(expected)
             for what in expected:
