@@ -58,7 +58,10 @@ class _JobCall(PreparedCall):
         received = Description(
             dst.side, Rows(signature.dst_owners), signature.axes, signature.accumulate, nccl=nccl
         )
-        gathers = bool(signature.src_owners) and not signature.streamed
+        backend = _backends.choose(signature.staging, nccl, src.side, dst.side)
+        gathers = not signature.streamed and (
+            bool(signature.src_owners) or _backends.is_cheaper_to_gather(backend, src.side)
+        )
         self._outline = _halves.outline(sent, received, here, gathers)
         super().__init__(session, signature, sent, received, gathers, (src.mark, dst.mark))
 
