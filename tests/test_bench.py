@@ -98,7 +98,7 @@ def test_the_workloads_that_put_transfer_in_the_place_of_device_put(tmp_path):
         assert (ours["leaves"], ours["wrong"], theirs["wrong"]) == (leaves, 0, 0)
         assert only_round(result, "device_put") == theirs["p50"] / ours["p50"]
     rows = measured(stages)
-    assert [row.get("wrong") for row in rows.values()] == [0, 0, None, 0]
+    assert [row.get("wrong") for row in rows.values()] == [0, 0, None, 0, 0]
     ratio = rows["device_put"]["step"] / rows["xhost"]["step"]
     assert only_round(stages, "device_put / xhost time") == ratio
 

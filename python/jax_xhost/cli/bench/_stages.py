@@ -130,6 +130,7 @@ def measure(context: Context) -> Result:
     }
     if "device_put" in context.options.methods:
         steps["device_put"] = lambda: model.by_hand(jax.device_put)
+        steps["device_put, awaited"] = lambda: model.by_hand(_put_and_await)
 
     alone = _Model(context.me, [_data.on_device(context.me)] * PROCESSES)
     wanted = alone.by_hand(lambda x, place: x)
@@ -151,6 +152,13 @@ def measure(context: Context) -> Result:
         if name != "xhost"
     }
     return result("stages", title, transport_used(transport), rows, figures)
+
+
+def _put_and_await(x: jax.Array, place: Sharding) -> jax.Array:
+    """The receiver waits for the bytes, as it does in `transfer` on CPU."""
+    moved: jax.Array = jax.device_put(x, place)
+    _data.ready([moved])
+    return moved
 
 
 def _seconds_for_each(context: Context, step: Callable[[], Params]) -> float:
