@@ -284,9 +284,8 @@ def test_a_servers_event_loop_is_measured_during_long_steps(tmp_path):
     *transfers, beside, alone, crowd = result["rows"]
     assert "held, p99" in printed and len(transfers) == 4
     for row in transfers:
-        assert (
-            row["wrong"] == 0 and row["samples"] == 20 and 0 < row["hold_p50"] < 0.25
-        )  # Half a step.
+        assert row["wrong"] == 0 and row["samples"] == 20
+        assert 0 < row["hold_p50"] < 0.25  # Half a step.
     assert beside["samples"] > alone["samples"] > 0
     assert crowd["wrong"] == 0 and crowd["added_threads"] < 10  # XLA's pools may grow.
 

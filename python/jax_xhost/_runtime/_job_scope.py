@@ -78,9 +78,8 @@ class _JobCall(PreparedCall):
         if self._fixed_plan:
             return self._fixed_plan
         entries = _host.read_manifest(call.manifest) if call.manifest else ()
-        planned = self._outline.fill(
-            call.src_rows, call.dst_rows, entries
-        )  # It checks the indices.
+        # This checks the indices, so it is needed even where its plan is not.
+        planned = self._outline.fill(call.src_rows, call.dst_rows, entries)
         return None if call.manifest and self.channels else planned
 
     def plan_without_indices(self) -> Planned | None:

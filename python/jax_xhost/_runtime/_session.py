@@ -171,9 +171,8 @@ class Session:
         with _tallies.lock:
             _tallies.add_rows(_tallies.settled, counters["tallies"])
             self.tallied = True
-        if (
-            self.failures.oldest()
-        ):  # First, so that `synchronize` always finds it in one of the two.
+        # It joins one list before it leaves the other, so that `synchronize` always finds it.
+        if self.failures.oldest():
             closed_with_errors.append(self)
         with contextlib.suppress(ValueError):
             self._list.remove(self)

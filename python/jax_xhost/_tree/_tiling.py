@@ -20,9 +20,8 @@ class Tiling:
     """A sharding as plain data: a grid of equal tiles, and the devices that hold each."""
 
     grid: tuple[int, ...]
-    holders: tuple[
-        tuple[int, ...], ...
-    ]  # Device ids in rising order, for tiles in row-major order.
+    # Device ids in rising order, for tiles in row-major order.
+    holders: tuple[tuple[int, ...], ...]
 
     @functools.cached_property
     def processes(self) -> frozenset[int]:
