@@ -25,8 +25,8 @@ CALLS_PER_SEQUENCE = 40
 _OPENING_CHANGES = 20  # They lead from the simplest call to the first one of a sequence.
 
 # Few shapes, and repeated entries for what is common, so that compiled programs are used again.
-# The largest shape is too large to be copied inline, and takes several chunks when it is staged.
-_SHAPES = (*[(4, 8)] * 6, *[(4,)] * 3, *[()] * 3, (0, 4), (4, 8192))
+# The largest shape is borrowed, where small sources are copied, and is staged in several chunks.
+_SHAPES = (*[(4, 8)] * 6, *[(4,)] * 3, *[()] * 3, (0, 4), *[(4, 8192)] * 3)
 _DTYPES = (
     *["float32"] * 8,
     *["int32", "bfloat16"] * 2,

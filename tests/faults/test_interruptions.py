@@ -14,7 +14,7 @@ from harness import assert_equal, eventually, over, pattern
 from jax_xhost._base import _abi
 from jax_xhost._runtime import _lifecycle
 
-FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
+FIRST, SECOND = pattern(8192, seed=1), pattern(8192, seed=2)  # Large enough to be borrowed.
 PACKAGE = pathlib.Path(jax_xhost.__file__).parent
 FILES = {str(path) for path in [*PACKAGE.glob("_runtime/*.py"), PACKAGE / "_link/_link.py"]}
 

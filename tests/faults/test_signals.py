@@ -1,5 +1,6 @@
 """A signal handler may use the library, wherever in one of its calls the signal arrives."""
 
+import contextlib
 import itertools
 import pathlib
 import signal
@@ -8,10 +9,11 @@ import sys
 import pytest
 
 import jax_xhost
-from harness import assert_equal, over, pattern
+from harness import assert_equal, increment, over, pattern
 
 PACKAGE = str(pathlib.Path(jax_xhost.__file__).parent)
-FIRST, SECOND = pattern(8, seed=1), pattern(8, seed=2)
+# Inside a job, the first is large enough to be borrowed, and the second is read during its call.
+FIRST, SECOND = pattern(8192, seed=1), pattern(8, seed=2)
 
 
 def with_signal(nth, handler, function):
@@ -103,3 +105,35 @@ def test_a_handler_may_shut_down_while_transfers_are_being_released(pair):
         jax_xhost.shutdown()
 
     pair.run(sweep, interrupted, beside, 0)
+
+
+@over("shm")
+@pytest.mark.parametrize(
+    ("values", "index"),
+    [(FIRST, None), (SECOND, None), (FIRST, [5, 1])],
+    ids=["borrowed", "small", "indexed"],
+)
+def test_a_source_that_is_donated_during_its_call_arrives_unchanged_or_raises(pair, values, index):
+    wanted = values if index is None else values[index]
+
+    def transfer(src, dst, nth):
+        with contextlib.suppress(RuntimeError, ValueError):  # The source was already deleted.
+            return jax_xhost.transfer(src, dst, src_index=index, tag=str(nth))
+
+    def attempt(me, nth):
+        src, dst = me.array(values, (0, 0)), me.zeros_like(wanted, (0, 1))
+        return with_signal(
+            nth, lambda: increment(src).block_until_ready(), lambda: transfer(src, dst, nth)
+        )
+
+    @pair.run
+    def _(me):
+        arrivals = 0
+        for nth in itertools.count() if me.rank == 0 else ():
+            arrived_within, result = attempt(me, nth)
+            if result is not None:
+                assert_equal(result, wanted)
+                arrivals += 1
+            if not arrived_within:
+                assert arrivals > 5
+                break

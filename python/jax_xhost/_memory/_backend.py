@@ -94,6 +94,9 @@ class Sources(abc.ABC):
     def expose(self, planned: Planned) -> Exposed:
         """Where the core is to read them. Asking again gives the same answer."""
 
+    def finish_gathering(self) -> None:  # noqa: B027
+        """The call is returning. If they were to be read during it, nothing need keep them now."""
+
 
 class CallMemory(abc.ABC):
     """The memory of one call. By default, the core reads and writes it by its addresses.

@@ -55,7 +55,7 @@ class CpuMemory(CallMemory):
 
 
 class _Sources(Sources):
-    __slots__ = ("_addresses",)
+    __slots__ = ("_addresses", "_while_gathering")
 
     def __init__(
         self,
@@ -69,14 +69,19 @@ class _Sources(Sources):
         Sources.__init__(self, core, held, members, gathers, loans)
         side, shards, lent = held.tree.side, held.shards, held.addresses
         self._addresses = lent
-        if gathers or not side.borrowable:
+        if not side.borrowable:
             for shard in shards:
                 shard.block_until_ready()
-            if gathers:
-                return
             kept = [leaf.borrowable for leaf in side.leaves for _ in leaf.devices]
             shards, lent = (list(itertools.compress(each, kept)) for each in (shards, lent))
-        loans.add(_compat.borrow_on_host(shards), lent)
+        if gathers:
+            # Another thread may delete or donate them while this call waits for its destinations.
+            self._while_gathering = _compat.borrow_on_host(shards)
+        else:
+            loans.add(_compat.borrow_on_host(shards), lent)
+
+    def finish_gathering(self) -> None:
+        self._while_gathering = []
 
     def expose(self, planned: Planned) -> Exposed:
         return self._addresses, ()

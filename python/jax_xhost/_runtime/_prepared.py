@@ -147,6 +147,9 @@ class PreparedCall(abc.ABC):
                 binding.watch_device(turn)
         if feed:
             feed.run()
+        else:
+            for sources in memory.batches:
+                sources.finish_gathering()
 
     def warm_up(self, call: Call, planned: Planned | None, connect: Callable[[], None]) -> None:
         """Compiles what `start` would run, and consumes nothing. It connects meanwhile."""
