@@ -71,6 +71,18 @@ def test_one_program_gives_each_of_many_leaves_memory_of_its_own(pair):
             assert_equal(result, values)
 
 
+@over("shm")
+def test_leaves_of_many_types_that_take_several_programs_each_get_their_own_type(pair):
+    @pair.run
+    def _(me):
+        dtypes = np.float32, np.int8, np.bool_, np.uint16, np.complex64
+        values = [pattern(1 + seed % 3, dtypes[seed % 5], seed) for seed in range(300)]
+        result = jax_xhost.transfer(me.array(values, 0), me.device(1))
+        if me.rank == 1:
+            assert_equal(result, values)
+
+
+@over("shm")
 def test_a_place_that_fits_no_source_is_refused(pair):
     @pair.run
     def _(me):

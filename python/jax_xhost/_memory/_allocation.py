@@ -4,7 +4,8 @@ One program makes many arrays, since XLA blocks a thread that queues a device's 
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,9 @@ from jax_xhost._memory._programs import MAX_PROGRAMS, in_batches, placement
 from jax_xhost._tree import _placement
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._trees import SPEC, ArrayType, Tree
+
+# What one program allocates on a device. `warm_up` runs each, and so needs this much free memory.
+_MAX_BYTES = 1 << 30
 
 
 class Allocator(NamedTuple):
@@ -39,11 +43,25 @@ def allocators(tree: Tree) -> list[Allocator]:
             by_sharding.setdefault(tree.types[i].sharding, []).append(i)
     for members in by_sharding.values():
         if leaves[members[0]].devices:
-            batches = in_batches(members, lambda i: leaves[i].type_text)
-            found += [Allocator(_here(tree, batch), batch) for batch in batches]
+            for batch in in_batches(members, lambda i: leaves[i].type_text):
+                found += [Allocator(_here(tree, part), part) for part in _split(batch, leaves)]
         else:
             found.append(Allocator(_elsewhere(tree, members), members))
     return found
+
+
+def _split(members: list[int], leaves: Sequence[Leaf]) -> list[list[int]]:
+    """Into parts that take at most `_MAX_BYTES` on a device, or have one leaf."""
+    parts: list[list[int]] = []
+    room = -1
+    for i in members:
+        size = math.prod(leaves[i].shard_shape) * leaves[i].bits // 8
+        if size > room:
+            parts.append([])
+            room = _MAX_BYTES
+        parts[-1].append(i)
+        room -= size
+    return parts
 
 
 def run_allocators(tree: Tree) -> None:
