@@ -4,6 +4,8 @@ All processes run the same program, as users write it. Only the function that mo
 one stage to the next differs between the rows.
 """
 
+import functools
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -64,8 +66,8 @@ class _Model:
             {name: self._noise((m * width, n * width), place) for name, (m, n) in shapes.items()}
             for place in self._places
         ]
-        batch = self._random.normal(size=_ACTIVATION).astype(np.float32)
-        self._inputs = {place: self._put(batch, place) for place in places}
+        self._microbatches = [self._noise(_ACTIVATION, places[0]) for _ in range(_MICROBATCHES)]
+        self._stand_ins = {place: self._noise(_ACTIVATION, place) for place in places}
         self._one = self._put(np.ones((), np.float32), self._places[-1])
 
     def _noise(self, shape: tuple[int, ...], place: Sharding) -> jax.Array:
@@ -76,13 +78,13 @@ class _Model:
 
     def stay(self, x: jax.Array, place: Sharding) -> jax.Array:
         """Moves nothing: it gives an array that is there already."""
-        return self._inputs[place]
+        return self._stand_ins[place]
 
     def by_hand(self, move: Move) -> Params:
         """All microbatches forward with `jax.vjp`, and then all backward."""
         tapes = []
-        for _ in range(_MICROBATCHES):
-            x, tape = self._inputs[self._places[0]], []
+        for microbatch in self._microbatches:
+            x, tape = microbatch, []
             for stage, function in enumerate(_STAGES):
                 x = move(x, self._places[stage]) if stage else x
                 x, pull_back = jax.vjp(function, self._params[stage], x)
@@ -100,16 +102,19 @@ class _Model:
         return total
 
     def by_grad(self) -> Params:
-        def loss(params: list[Params]) -> Any:
-            x = self._inputs[self._places[0]]
+        """The same schedule, which JAX derives from the sum of the microbatches' losses."""
+
+        def loss(params: list[Params], x: jax.Array) -> Any:
             for stage, function in enumerate(_STAGES):
                 x = jax_xhost.transfer(x, self._places[stage]) if stage else x
                 x = function(params[stage], x)
             return x
 
-        own = [jax.value_and_grad(loss)(self._params)[1][self._rank] for _ in range(_MICROBATCHES)]
-        total: Params = _sum(own)
-        return total
+        def total_loss(params: list[Params]) -> Any:
+            return functools.reduce(operator.add, (loss(params, x) for x in self._microbatches))
+
+        own: Params = jax.value_and_grad(total_loss)(self._params)[1][self._rank]
+        return own
 
 
 def measure(context: Context) -> Result:
@@ -134,11 +139,13 @@ def measure(context: Context) -> Result:
 
     alone = _Model(context.me, [_data.on_device(context.me)] * PROCESSES)
     wanted = alone.by_hand(lambda x, place: x)
-    wrong = {name: _count_wrong(context, step(), wanted) for name, step in steps.items()}
+    for step in steps.values():
+        _data.ready(list(step().values()))  # This compiles.
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(context.options.rounds):
         for name, step in steps.items():
             times[name].append(_seconds_for_each(context, step))
+    wrong = {name: _count_wrong(context, step(), wanted) for name, step in steps.items()}
 
     rows: list[Row] = [
         {"method": name, "step": statistics.median(each), "samples": len(each)}
