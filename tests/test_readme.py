@@ -39,17 +39,18 @@ def guides_with(kind):
         in_one_job = kind == "one job"
         programs = [p for p in manual.programs_of(page) if (manual.JOINS_A_JOB in p) == in_one_job]
         if programs:
-            yield pytest.param(programs, id=page.stem)
+            yield pytest.param(page, programs, id=page.stem)
 
 
-@pytest.mark.parametrize("programs", list(guides_with("one job")))
-def test_a_guide_runs_in_one_job(programs, shared_group, tmp_path):
+@pytest.mark.parametrize(("page", "programs"), list(guides_with("one job")))
+def test_a_guide_runs_in_one_job(page, programs, shared_group, tmp_path):
+    size = manual.job_size_of(page)
     for program in programs:
-        manual.run_together(shared_group(ROUTES["shm"]), [program] * 2, tmp_path)
+        manual.run_together(shared_group(ROUTES["shm"], size), [program] * size, tmp_path)
 
 
-@pytest.mark.parametrize("programs", list(guides_with("separate jobs")))
-def test_a_guide_runs_in_separate_jobs(programs, shared_group, tmp_path):
+@pytest.mark.parametrize(("page", "programs"), list(guides_with("separate jobs")))
+def test_a_guide_runs_in_separate_jobs(page, programs, shared_group, tmp_path):
     if any("flax" in program for program in programs):
         import_nnx()
     manual.run_together(shared_group(ROUTES["shm"], 3, jobs=[1, 1, 1]), programs, tmp_path)

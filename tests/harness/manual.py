@@ -1,9 +1,9 @@
 """Turns the Python blocks of a page of the manual into programs, and runs them in workers.
 
 A block whose first line is `# name.py` begins a program, and the blocks after it continue that. A
-program that calls `jax.distributed.initialize()` runs as one job of two processes. The page's other
-programs run at the same time as each other, each as a job of its own. A comment `# Prints "text"`
-is checked against the output.
+program that calls `jax.distributed.initialize()` runs as one job, of the size in the page's
+`jax-xhost run -n`. The page's other programs run at the same time as each other, each as a job of
+its own. A comment `# Prints "text"` is checked against the output.
 """
 
 import contextlib
@@ -22,6 +22,10 @@ _PORTS = ("7000", "7001", "9100")
 
 def blocks_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def job_size_of(page):
+    return int(re.search(r"jax-xhost run -n (\d+)", page.read_text())[1])
 
 
 def programs_of(page):

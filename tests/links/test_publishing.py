@@ -161,6 +161,11 @@ def test_a_fetch_that_is_wrong_cancelled_or_late_spoils_nothing(shared_group, ro
                 return publish(me, end, 7)
             for shapes, options, words in [
                 ({"c": (8, 64)}, {}, "'c' of dsts is not published"),
+                (
+                    {"a/value": (8, 64)},
+                    {},
+                    "'a/value' of dsts is not published, though leaf 'a' is",
+                ),
                 ({"a": (8, 32)}, {}, "shape"),
                 ({"a": (1, 64)}, {"index": 8}, "out of range"),
             ]:

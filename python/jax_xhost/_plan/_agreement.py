@@ -21,7 +21,8 @@ def check_paths(src: Side, dst: Side) -> None:
     ]
     raise ValueError(
         f"{'; '.join(only)}. Leaves pair by path, so give both the same paths, or have the sender "
-        f"pass convert=, a function that makes the destinations' tree from the sources'."
+        f"pass convert=, a function that makes the destinations' tree from the sources'. On a "
+        f"link, a receive with no destinations takes any tree, such as a list of unknown length."
     )
 
 
@@ -31,7 +32,11 @@ def check_leaf(
     """Shapes may differ along the axis if there is an index, or if a peer may be passing one."""
     s, d = src.leaves[i], dst.leaves[i]
     if s.dtype != d.dtype or (s.bits, s.shape[s.ndim :]) != (d.bits, d.shape[d.ndim :]):
-        cure = "astype" if s.host else "astype, or in a function passed as convert="
+        cure = (
+            "astype"
+            if s.host
+            else "astype, or in the convert= of the call that sends or publishes it"
+        )
         raise ValueError(
             f"{src.name(i)} has dtype {s.dtype} in arrays but {d.dtype} in dsts; nothing is cast "
             f"unasked, so cast the source with {cure}"

@@ -141,8 +141,9 @@ def warm_up(
     transfer.
 
     Args:
-        arrays: Sources like those of the transfer.
-        dsts: Destinations like those of the transfer.
+        arrays: Sources with the types and shardings of the transfer's. Where this process holds
+            shards, they must be real arrays; zeros will do.
+        dsts: Destinations in the form that the transfer will pass: arrays, slots, specs or places.
         convert: The function that the transfer will pass.
         budget: The budget that the transfer will pass.
     """

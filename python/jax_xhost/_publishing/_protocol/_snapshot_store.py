@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from jax_xhost._publishing._protocol import _messages as m
@@ -119,13 +120,22 @@ class SnapshotStore:
         if missing := next(([path] for path in part.paths if path not in snapshot.leaves), None):
             if not snapshot.whole:
                 return False
-            raise ValueError(
-                f"{name_of(missing[0])} of dsts is not published; subscriber.specs() lists the "
-                f"paths that are"
-            )
+            raise _not_published(missing[0], snapshot.leaves)
         if link := self._links.get(read.order.link):
             leaves = {path: snapshot.leaves[path] for path in part.paths}
             read.sends.append(link.send(leaves, part, selection))
         if not link or len(read.sends) == len(selection.parts):
             self._unsent.pop(read.order.link, None)
         return True
+
+
+def _not_published(path: str, published: Iterable[str]) -> ValueError:
+    """It names a path that differs only in its depth, as those of `nnx.to_pure_dict` do."""
+    near = (
+        each for each in published if each.startswith(f"{path}/") or path.startswith(f"{each}/")
+    )
+    hint = next((f", though {name_of(each)} is" for each in near), "")
+    return ValueError(
+        f"{name_of(path)} of dsts is not published{hint}; subscriber.specs() lists the paths "
+        f"that are"
+    )
