@@ -7,6 +7,7 @@ ABI_DIR ?= build/abi
 WERROR ?= OFF
 JOBS ?= 2
 COMPILE_JAX ?= 0.12
+TUNIX_VENV ?= .venv-tunix
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -14,7 +15,7 @@ COMPILE_DIR := $(abspath build/compile-$(COMPILE_JAX))
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo docs test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow fuzz bench lint format dev clean
+.PHONY: demo docs test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow test-tunix fuzz bench lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
@@ -58,6 +59,11 @@ test-compile: dev $(COMPILE_DIR)/.installed
 	PYTHONPATH=$(COMPILE_DIR)/jax XHOST_COMPILE_CUDA=$(COMPILE_DIR)/cuda \
 	  $(BIN)/python -m pytest -s tests/compile/check.py $(ARGS)
 
+# Needs Python 3.12 or later. Tunix pins its own JAX, so it gets an environment of its own.
+test-tunix:
+	$(MAKE) VENV=$(TUNIX_VENV) JAX="-r tests/with_tunix/requirements.txt" $(TUNIX_VENV)/.tunix
+	$(TUNIX_VENV)/bin/python -m pytest tests/with_tunix $(ARGS)
+
 test-bindings: dev
 	PYTHON=$(BIN)/python tests/cpp/run.sh bindings
 
@@ -98,6 +104,10 @@ $(VENV)/.built: $(VENV)/.created $(NATIVE)
 
 $(VENV)/.tools: $(VENV)/.created requirements-dev.txt
 	$(PIP) $(JAX) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.tunix: $(VENV)/.built tests/with_tunix/requirements.txt
+	$(PIP) -r tests/with_tunix/requirements.txt
 	touch $@
 
 $(VENV)/.docs: $(VENV)/.created requirements-docs.txt

@@ -53,6 +53,7 @@ nav:
   - Guides:
       - guides/weight-sync.md
       - guides/rollouts.md
+      - guides/tunix.md
       - guides/serving.md
       - guides/pipelines.md
       - guides/restoring.md

@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("harness")
 from harness import DEFAULT, ROUTES, Group  # noqa: E402
 from harness.routes import visible_gpus  # noqa: E402
 
+collect_ignore = ["with_tunix"]  # `make test-tunix` names it, in an environment that has Tunix.
+
 
 def pytest_addoption(parser):
     parser.addoption(

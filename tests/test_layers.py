@@ -20,6 +20,7 @@ PYTHON_LAYERS = [
     "_link",
     "_publishing",
     ".",
+    "tunix",
     "cli",
 ]
 CPP_LAYERS = ["base", "net", "memory", "transport", "connect", "engine", "pjrt", "bindings"]
@@ -80,6 +81,16 @@ def test_imports_go_downward(read, layers):
     assert {level(path) for path, _ in edges} == set(range(len(layers)))
     assert [edge for edge in edges if level(edge[0]) < level(edge[1])] == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_tunix_adapter_uses_only_public_names():
+    used = {
+        target
+        for path, targets in python_graph().items()
+        for target in targets
+        if path.parts[0] == "tunix" and target.parts[0] != "tunix"
+    }
+    assert used == {Path("__init__.py")}
 
 
 def test_only_the_extension_knows_of_nccl():

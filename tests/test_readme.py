@@ -36,6 +36,8 @@ def test_the_example_runs(tmp_path):
 def guides_with(kind):
     """Each page that has programs of this kind, with those programs."""
     for page in GUIDES:
+        if page.stem == "tunix":  # `make test-tunix` runs it.
+            continue
         in_one_job = kind == "one job"
         programs = [p for p in manual.programs_of(page) if (manual.JOINS_A_JOB in p) == in_one_job]
         if programs:
@@ -134,6 +136,7 @@ def test_every_public_name_and_argument_has_a_docstring():
 
 def test_the_api_reference_has_every_public_name():
     listed = re.findall(r"^::: (\S+)", (DOCS / "python.md").read_text(), re.M)
+    listed = [name for name in listed if ".tunix." not in name]  # `make test-tunix` checks those.
     assert sorted(listed) == sorted(name for name, _ in public_names())
 
 

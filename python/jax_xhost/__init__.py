@@ -45,7 +45,7 @@ __all__ = [
 if not TYPE_CHECKING:  # Or type checkers would accept any name.
 
     def __getattr__(name: str) -> object:
-        """Imports `jax_xhost.prometheus` at its first use, since it needs an extra."""
-        if name != "prometheus":
+        """Imports a module that needs an extra at its first use."""
+        if name not in ("prometheus", "tunix"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return importlib.import_module(f"{__name__}.{name}")
