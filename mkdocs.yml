@@ -66,6 +66,7 @@ nav:
       - trees.md
       - links.md
       - publishing.md
+      - changes.md
       - failures.md
       - operating.md
       - security.md

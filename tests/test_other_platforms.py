@@ -33,7 +33,7 @@ def test_programs_are_told_the_whole_of_a_tiled_layout(order):
 @pytest.mark.parametrize("platform", ["cpu", "gpu", "tpu"])
 def test_only_the_cpu_compiler_is_told_to_skip_passes(platform):
     with mock.patch.object(jax, "jit") as jit:
-        _packing._jit(abs, types.SimpleNamespace(platform=platform))
+        _packing.jit_for(abs, types.SimpleNamespace(platform=platform))
     assert bool(jit.call_args.kwargs["compiler_options"]) == (platform == "cpu")
 
 

@@ -10,6 +10,8 @@
 #include <span>
 
 #include "bindings/common.h"
+#include "bindings/digest.h"
+#include "bindings/gaps.h"
 #include "bindings/loans.h"
 #include "bindings/net.h"
 #include "bindings/program.h"
@@ -231,6 +233,8 @@ NB_MODULE(_native, m) {
   BindEvent(m);
   BindSession(m);
   BindNet(m);
+  BindDigest(m);
+  BindGaps(m);
   m.attr("PROTOCOL_VERSION") = api.protocol_version;
   m.def("hand_back_handler", [] { return nb::capsule(api.hand_back_handler); });
   m.def(

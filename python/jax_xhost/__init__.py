@@ -7,6 +7,7 @@ from jax_xhost import pjrt
 from jax_xhost._base._errors import MismatchError, PeerError, TransferError, TransferTimeout
 from jax_xhost._link._link import Link
 from jax_xhost._link._listener import Listener, connect, listen
+from jax_xhost._publishing._changes._digest import digest
 from jax_xhost._publishing._fetch import Fetch
 from jax_xhost._publishing._publisher import Publisher
 from jax_xhost._publishing._subscriber import Subscriber
@@ -30,6 +31,7 @@ __all__ = [
     "TransferTimeout",
     "configure",
     "connect",
+    "digest",
     "listen",
     "pjrt",
     "recycle",

@@ -24,10 +24,10 @@ def spread(me, spec=("x",)):
     )
 
 
-def meet(me, **options):
+def meet(me, history=0, **options):
     """A Publisher in job 0, and a Subscriber in each other. Every rank calls it."""
     if me.job == 0:
-        publisher = jax_xhost.Publisher(f"{me.host}:0", secret=SECRET)
+        publisher = jax_xhost.Publisher(f"{me.host}:0", secret=SECRET, history=history)
         me.gather(publisher.address)
         return publisher
     return jax_xhost.Subscriber(me.gather()[0], secret=SECRET, **options)

@@ -3,6 +3,7 @@
 import itertools
 
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._change_log import ChangeLog
 from jax_xhost._publishing._protocol._grants import FAN_OUT, STALL_SECONDS, Attempt, Grants
 
 EVERYONE = set(range(1000))
@@ -21,7 +22,7 @@ def ask(grants, who, now=1.0, lends=False, paths="ab"):
 def publish(grants, serial, now):
     """The snapshots that stay beside the new one."""
     grants.begin_publish(serial, now)
-    grants.commit_publish(serial, (), now)
+    grants.commit_publish(serial, (), ChangeLog(), now)
     return grants.snapshots.kept[:-1]
 
 
@@ -60,7 +61,7 @@ def test_the_snapshot_that_a_publish_is_to_reuse_is_neither_freed_nor_granted_me
     assert grants.begin_publish(3, 50) == 1
     grants.free_spare(60)
     assert grants.snapshots.kept == (1, 2)
-    grants.commit_publish(3, (), 60)
+    grants.commit_publish(3, (), ChangeLog(), 60)
 
     assert grants.begin_publish(4, 61) == 3
     grants.ask(waiting := Attempt(SECOND, 0, 1, reader.wish, 61))

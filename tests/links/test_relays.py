@@ -51,7 +51,7 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
                 # The last leaf comes late, so that the relay stays midway.
                 store, last = end._loop.member.store, {}
                 put = store.put
-                store.put = lambda key, leaves, whole: (
+                store.put = lambda key, leaves, whole, history: (
                     last.update(layer7=leaves.pop("layer7")),
                     put(key, leaves, False),
                 )

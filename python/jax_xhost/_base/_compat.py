@@ -180,6 +180,15 @@ def borrow_on_host(shards: Iterable[Any]) -> list[object]:
     return list(map(borrow_handle, map(second_handle, shards)))
 
 
+def view_on_host(shard: Any) -> Any:
+    """A NumPy array on the memory of a row-major CPU shard whose elements are whole bytes.
+
+    It waits for the shard. This is `np.asarray(shard)` without its 20 µs of Python.
+    """
+    shard.block_until_ready()  # Or the error of a computation that has failed would be a crash.
+    return shard._single_device_array_to_np_array_did_copy()[0]
+
+
 def platform_of(device: Any) -> str:
     if device.platform == "gpu":
         return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"

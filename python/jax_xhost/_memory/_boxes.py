@@ -87,14 +87,14 @@ def read(shard: Any, form: Form, at: Any, on_host: bool) -> Any:
     else:
         numbers = lax.GatherDimensionNumbers(*_row_dimensions(form))
         box = lax.gather(work, _corners(work, form, at), numbers, _row_shape(form), mode="clip")
-    return _narrowed(box.reshape(-1), shard.dtype, False)
+    return narrowed(box.reshape(-1), shard.dtype, False)
 
 
 def write(shard: Any, form: Form, at: Any, packed: Any, add: bool, on_host: bool) -> Any:
     """The shard after `packed`, an array like those of `read`, is put or added into the box."""
-    values = _widened(packed, add)
+    values = widened(packed, add)
     if form.whole and not add:
-        return _narrowed(values.reshape(form.extents), shard.dtype, add)
+        return narrowed(values.reshape(form.extents), shard.dtype, add)
     work, on_host = _to_work(shard, add, on_host)
     if form.whole:
         work = _to_device(work) + values.reshape(form.extents)
@@ -110,7 +110,7 @@ def write(shard: Any, form: Form, at: Any, packed: Any, add: bool, on_host: bool
         rows = values.reshape(-1, *form.extents[form.axis + 1 :])
         scatter = lax.scatter_add if add else lax.scatter
         work = scatter(work, _corners(work, form, at), rows, numbers, mode="drop")
-    return _narrowed(work, shard.dtype, add)
+    return narrowed(work, shard.dtype, add)
 
 
 def copy(shard: Any, form: Form, at: Any, on_host: bool) -> Any:
@@ -127,7 +127,7 @@ def copy(shard: Any, form: Form, at: Any, on_host: bool) -> Any:
         pages = jnp.moveaxis(lax.map(page, at.pages), 0, form.axis)
     else:
         pages = jnp.take(work, at.pages, form.axis, mode="clip")
-    return _narrowed(pages, shard.dtype, False)
+    return narrowed(pages, shard.dtype, False)
 
 
 def _is_narrow(dtype: Any) -> bool:
@@ -138,11 +138,11 @@ def _is_narrow(dtype: Any) -> bool:
 def _to_work(shard: Any, add: bool, on_host: bool) -> tuple[Any, bool]:
     """The shard in a type that XLA can index, and whether that is still in host memory."""
     if _is_narrow(shard.dtype):
-        return _widened(_to_device(shard), add), False
+        return widened(_to_device(shard), add), False
     return shard, on_host
 
 
-def _widened(x: Any, add: bool) -> Any:
+def widened(x: Any, add: bool) -> Any:
     """With a byte or more for each element. Unless it is to be added to, the bits stay the same."""
     if not _is_narrow(x.dtype):
         return x
@@ -152,7 +152,7 @@ def _widened(x: Any, add: bool) -> Any:
     return lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
 
 
-def _narrowed(x: Any, dtype: Any, add: bool) -> Any:
+def narrowed(x: Any, dtype: Any, add: bool) -> Any:
     if x.dtype == dtype or add:
         return x.astype(dtype)
     return lax.bitcast_convert_type(x.astype(f"uint{jax.dtypes.itemsize_bits(dtype)}"), dtype)

@@ -139,7 +139,7 @@ class _Operand(NamedTuple):
         return bool(self.sharding.memory_kind != self.device.default_memory().kind)
 
 
-def _jit(function: Any, device: Any, add: bool = False, **options: Any) -> Any:
+def jit_for(function: Any, device: Any, add: bool = False, **options: Any) -> Any:
     moves_only = _MOVES_ONLY_ON_CPU if device.platform == "cpu" and not add else None
     return jax.jit(function, compiler_options=moves_only, **options)
 
@@ -155,7 +155,7 @@ def _pack_program(operands: tuple[_Operand, ...]) -> Any:
 
     device = operands[0].device
     own_memory = jax.sharding.make_single_device_sharding(device)
-    return _jit(jax_xhost_pack, device, out_shardings=own_memory)
+    return jit_for(jax_xhost_pack, device, out_shardings=own_memory)
 
 
 @functools.lru_cache(maxsize=_programs.MAX_PROGRAMS)
@@ -166,7 +166,7 @@ def _copy_program(operands: tuple[_Operand, ...]) -> Any:
             for operand, shard, at in zip(operands, shards, positions, strict=True)
         ]
 
-    return _jit(jax_xhost_keep, operands[0].device, out_shardings=operands[0].sharding)
+    return jit_for(jax_xhost_keep, operands[0].device, out_shardings=operands[0].sharding)
 
 
 @functools.lru_cache(maxsize=_programs.MAX_PROGRAMS)
@@ -181,7 +181,7 @@ def _unpack_program(operands: tuple[_Operand, ...], add: bool) -> Any:
 
     device = operands[0].device
     own_memory = jax.sharding.make_single_device_sharding(device)
-    return _jit(
+    return jit_for(
         jax_xhost_unpack,
         device,
         add,

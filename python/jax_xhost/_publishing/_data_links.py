@@ -14,7 +14,11 @@ from jax_xhost._base._settings import logger
 from jax_xhost._link._addresses import route_towards
 from jax_xhost._link._link import Link
 from jax_xhost._link._names import harmless_name, process_names
+from jax_xhost._publishing._changes._history import History
+from jax_xhost._publishing._changes._patching import Patcher
+from jax_xhost._publishing._changes._sending import ChangeSender
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._bases import Patch
 from jax_xhost._runtime._open_session import JoinedSession, OpenSession
 from jax_xhost._runtime._transfer import Transfer
 from jax_xhost._tree._tiling import Place
@@ -41,7 +45,7 @@ class DataLinks:
 
     def open(self, order: m.OpenLink) -> "SessionLink":
         assert order.route
-        return SessionLink(self._session(order.route), order, self._aside)
+        return SessionLink(self._session(order.route), order, self._aside, self._wake)
 
     def submit(self, task: Callable[[], None]) -> None:
         """Has a worker run the task. A link must have been opened."""
@@ -69,8 +73,11 @@ class DataLinks:
 class SessionLink:
     """A `DataLink`. The source's processes have the first ranks."""
 
-    def __init__(self, host: OpenSession, order: m.OpenLink, aside: Aside) -> None:
-        self._aside = aside
+    def __init__(
+        self, host: OpenSession, order: m.OpenLink, aside: Aside, wake: Callable[[], None]
+    ) -> None:
+        self._aside, self._wake = aside, wake
+        self._changes: ChangeSender | Patcher | None = None  # Of the latest attempt that had any.
         self._starting = threading.RLock()  # Held while a send starts.
         source, reader = order.source, order.reader
         sources = range(len(source.hosts))
@@ -88,7 +95,7 @@ class SessionLink:
             peers,
             reader_name if order.serves else source_name,
         )
-        self._link = Link(self._session, own.start, peers)
+        self._link, self._peers = Link(self._session, own.start, peers), peers
         self.card = m.Card(host.listen_address, self._session.card)
 
     def introduce(self, cards: Sequence[m.Card]) -> None:
@@ -113,7 +120,20 @@ class SessionLink:
     def receive(self, dsts: dict[str, Any], budget: float, timeout: float) -> Transfer:
         return self._link.receive(dsts, budget=budget, timeout=timeout)
 
+    def send_changes(
+        self, leaves: dict[str, Any], history: History, patches: Sequence[Patch]
+    ) -> ChangeSender:
+        sender = ChangeSender(self._session, self._peers, leaves, history, patches, self._wake)
+        self._changes = sender
+        return sender
+
+    def receive_changes(self, dsts: dict[str, Any]) -> Patcher:
+        self._changes = patcher = Patcher(self._session, self._peers, dsts, self._wake)
+        return patcher
+
     def close(self) -> None:
+        if self._changes:
+            self._changes.stop()
         with self._starting:
             self._session.close(flush=False)
 

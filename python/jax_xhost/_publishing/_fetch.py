@@ -122,7 +122,7 @@ class Fetch(Transfer):
         self._outcome = Outcome(request)
         self._ended_everywhere = False
         on_end = functools.partial(outcomes.end, self._outcome)
-        self._local = LocalFetch(number, wish, request, on_end, self._outcome.began)
+        self._local = LocalFetch(number, wish, request, on_end, self._outcome.began, request.bases)
         loop.between_steps(self._begin)
 
     def _begin(self) -> None:

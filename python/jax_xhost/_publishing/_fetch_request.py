@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from jax_xhost._memory import _aliasing
+from jax_xhost._publishing._changes._provenance import Provenance
 from jax_xhost._publishing._protocol import _codec, _selecting
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._bases import Base
 from jax_xhost._runtime._recycle import claim_ahead, locate_destinations, slot_of
 from jax_xhost._tree import _rows
 from jax_xhost._tree._flatten import flatten
@@ -19,7 +21,7 @@ from jax_xhost._tree._flatten import flatten
 class FetchRequest:
     """
     Attributes:
-        selection: What to tell the publisher.
+        selection, bases: What to tell the publisher.
     """
 
     prefix = None  # Only an `OpenRequest` has one.
@@ -31,6 +33,7 @@ class FetchRequest:
         axis: Any,
         budget: float,
         reclaim: Callable[[list[Any]], None],
+        provenance: Provenance,
     ) -> None:
         """Checks everything, and only then consumes the destinations.
 
@@ -48,6 +51,8 @@ class FetchRequest:
         self._first = dict(held.ties)  # By leaf, the earlier one that it is tied to.
         self._leaf_of = {path: i for i, path in enumerate(self._paths)}
         self.selection = self._select(index, axis, budget)
+        self._provenance = provenance if index is None else None
+        self.bases = self._bases()
         self.on_gpu = tree.side.platform == "cuda"
         self._leaves = list(claim_ahead(held))
         self._unready = [leaf for leaf in self._leaves if hasattr(leaf, "is_ready")]
@@ -89,6 +94,14 @@ class FetchRequest:
             )
         return selection
 
+    def _bases(self) -> tuple[Base, ...]:
+        if not self._provenance:
+            return ()
+        bases = self._provenance.bases(self._tree, self._given, self._first)
+        # The answer has the paths too, and a digest for each.
+        size = bases and _codec.encoded_size((self.selection, bases)) + 24 * len(self._paths)
+        return bases if size and size < _codec.MAX_CONTENT_BYTES else ()
+
     def is_ready(self) -> bool:
         """Whether the computations that used the destinations have ended."""
         while self._unready and self._unready[-1].is_ready():
@@ -113,10 +126,21 @@ class FetchRequest:
             i = self._leaf_of[path]
             if isinstance(leaf, jax.Array) or self._tree.side.leaves[i].host:
                 self._leaves[i] = leaf
+        for i, first in self._first.items():
+            self._leaves[i] = self._leaves[first]
+
+    def claimed(self, paths: Sequence[str]) -> dict[str, Any]:
+        """The destinations as they are, for a patch to write into."""
+        return {path: self._leaves[self._leaf_of[path]] for path in paths}
+
+    def note_origin(self, stamp: int) -> None:
+        """The fetch has succeeded, from the snapshot with this stamp."""
+        if self._provenance:
+            self._provenance.note(self._tree, self._leaves, stamp)
 
     def to_lend(self, paths: Sequence[str]) -> dict[str, Any]:
         """Leaves that have arrived. NumPy arrays are copied, since the user may write to them."""
-        leaves = {path: self._leaves[self._leaf_of[path]] for path in paths}
+        leaves = self.claimed(paths)
         return {path: x.copy() if isinstance(x, np.ndarray) else x for path, x in leaves.items()}
 
     def tree(self, whole: bool) -> Any:

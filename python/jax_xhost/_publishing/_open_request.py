@@ -16,6 +16,8 @@ from jax_xhost._publishing._subscriber_loop import SubscriberLoop
 class OpenRequest:
     """It stands in for a `FetchRequest`, and makes another whenever the published tree changes."""
 
+    bases = ()  # New memory holds no earlier version.
+
     def __init__(
         self,
         loop: SubscriberLoop,
@@ -40,7 +42,8 @@ class OpenRequest:
         def make() -> None:
             try:
                 dsts, budget = self._make_dsts(contents), self.selection.budget
-                request.set_result(FetchRequest(dsts, None, 0, budget, reclaim=lambda leaves: None))
+                made = FetchRequest(dsts, None, 0, budget, lambda _: None, self._loop.provenance)
+                request.set_result(made)
             except BaseException as error:  # Not even the user's SystemExit is to end a worker.
                 request.set_exception(error.with_traceback(None))
             self._loop.reactor.wake()
@@ -74,6 +77,12 @@ class OpenRequest:
 
     def to_lend(self, paths: Sequence[str]) -> dict[str, Any]:
         return self._made().to_lend(paths)
+
+    def claimed(self, paths: Sequence[str]) -> dict[str, Any]:
+        return self._made().claimed(paths)
+
+    def note_origin(self, stamp: int) -> None:
+        self._made().note_origin(stamp)
 
     def tree(self, whole: bool) -> Any:
         """The user has given no destinations, so a fetch that fails hands none back."""

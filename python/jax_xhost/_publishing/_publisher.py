@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, Self
 
 from jax.profiler import TraceAnnotation
 
-from jax_xhost._base import _compat, _settings
+from jax_xhost._base import _compat, _settings, _workers
 from jax_xhost._base._errors import TransferError
+from jax_xhost._base._workers import Workers
 from jax_xhost._link._consensus import Consensus, deadline_after
 from jax_xhost._link._handshake import parse_secret
 from jax_xhost._link._names import parse_name
+from jax_xhost._publishing._changes import _history
 from jax_xhost._publishing._loop import own_profile
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._publish_call import PublishCall
@@ -25,6 +27,8 @@ from jax_xhost._runtime._call import DEFAULT_BUDGET, parse_budget
 from jax_xhost._tree import _trees
 
 _CLOSE_POLL_SECONDS = 0.02
+_JOIN_SECONDS = 1
+_MAX_HISTORY = 1024  # Every publish does a little work for each version and leaf.
 
 
 class _AddressAndVersion(NamedTuple):
@@ -58,30 +62,43 @@ class Publisher:
         address: "host:port", on which process 0 listens. Port 0 picks a free one.
         secret: At least 16 random characters, known to the subscribers.
         name: What subscribers call it. By default, process 0's "host:pid".
+        history: For how many versions, up to 1,024, to remember which elements changed. A
+            subscriber that is at most so far behind then gets only those.
 
     Attributes:
         address: What subscribers are given, with the real port if 0 was asked for.
         closed: Whether this process has closed it.
     """
 
-    def __init__(self, address: str, *, secret: str | bytes, name: str | None = None) -> None:
+    def __init__(
+        self, address: str, *, secret: str | bytes, name: str | None = None, history: int = 0
+    ) -> None:
         _settings.split_address(address)
         credentials, job_name = parse_secret(secret, "publisher"), parse_name(name)
+        history = _parse_history(history)
         _lifecycle.refuse_if_forked()
         self.closed = False
+        self._comparers: Workers | None = None  # With a history, they help `publish`.
         self._version: int | None = None
         self._serials = itertools.count(1)
         self._publishing = threading.RLock()  # A signal handler may close in mid-publish.
         self._loop = loop = PublisherLoop()
 
-        def listen(profiles: list[Any]) -> str:
-            return loop.listen(address, credentials, job_name, [m.Profile(*p) for p in profiles])
+        def listen(proposals: list[Any]) -> str:
+            if len(histories := {each for _, each in proposals}) > 1:
+                raise ValueError(
+                    f"this job's processes passed the histories {sorted(histories)[:8]}; pass the "
+                    f"same one in all"
+                )
+            profiles = [m.Profile(*profile) for profile, _ in proposals]
+            return loop.listen(address, credentials, job_name, profiles, history)
 
         try:
             _lifecycle.closers.append(self._release)
             loop.channel.open()
-            profile = dataclasses.astuple(own_profile(loop.channel.rank))
-            self.address: str = Consensus(loop.channel, "open").decide(profile, listen, _deadline())
+            self._comparers = Workers() if history else None
+            own = dataclasses.astuple(own_profile(loop.channel.rank)), history
+            self.address: str = Consensus(loop.channel, "open").decide(own, listen, _deadline())
             loop.start()
         except BaseException:
             self._release()
@@ -100,6 +117,7 @@ class Publisher:
 
         It waits until this job's other processes have called it too, and for no subscriber. If it
         fails or is interrupted, nothing is announced, and the version's number can be used again.
+        With a history it also waits for the values of `params`, to compare them with the last ones.
 
         Args:
             params: An array or a pytree, which may have Python and NumPy leaves. It may be donated
@@ -125,7 +143,7 @@ class Publisher:
         with self._publishing, TraceAnnotation("jax_xhost.publish"):
             if self.closed:
                 raise ValueError("this publisher is closed; make another")
-            self._version = PublishCall(self._loop, next(self._serials)).run(check)
+            self._version = PublishCall(self._loop, next(self._serials), self._comparers).run(check)
 
     def subscribers(self) -> list[SubscriberInfo]:
         """Returns each connected subscriber's `name`, `address` and last fetched `version`."""
@@ -163,6 +181,9 @@ class Publisher:
         self.closed = True
         if not _lifecycle.is_forked():
             self._loop.stop()
+            if self._comparers:
+                self._comparers.stop()
+                _workers.join(self._comparers.threads, _JOIN_SECONDS)
             with contextlib.suppress(ValueError):
                 _lifecycle.closers.remove(self._release)
 
@@ -180,6 +201,21 @@ class Publisher:
 def publish_uncopied(publisher: Publisher, params: Any, version: int) -> None:
     """For `jax-xhost serve`, which gives its arrays away and so needs their memory only once."""
     publisher._publish(lambda: (version, UncopiedSnapshot(params)))
+
+
+def history_bytes(publisher: Publisher) -> int:
+    """For benchmarks: the memory that the newest snapshot's history takes in this process."""
+    store = publisher._loop.member.store
+    history = publisher._loop.between_steps(lambda: store.history(max(store.held())))
+    return _history.size_of(history or {})
+
+
+def _parse_history(history: object) -> int:
+    cure = f"history must be a number of versions from 0 to {_MAX_HISTORY}, such as 8"
+    number = _settings.parse_integer(history, cure)
+    if not 0 <= number <= _MAX_HISTORY:
+        raise ValueError(f"{cure}, not {number}")
+    return number
 
 
 def _deadline() -> float:

@@ -48,13 +48,18 @@ class PublisherLoop(Loop):
         self._encrypt = self._rdma = False
 
     def listen(
-        self, address: str, credentials: Credentials, name: str, profiles: list[m.Profile]
+        self,
+        address: str,
+        credentials: Credentials,
+        name: str,
+        profiles: list[m.Profile],
+        history: int,
     ) -> str:
         """For process 0, before `start`. Returns the address that subscribers are to dial."""
         self._encrypt = any(profile.encrypt for profile in profiles)
         self._rdma = any(profile.rdma for profile in profiles)
         job = m.Job(name, tuple(profile.host for profile in profiles))
-        self.leader = self.coordinator = Coordinator(job, 1 + secrets.randbits(60))
+        self.leader = self.coordinator = Coordinator(job, 1 + secrets.randbits(60), history)
         self._acceptor = Acceptor(address, credentials, self.reactor.selector, self._connect)
         _listening[self._acceptor.address] = self
         return self._acceptor.address

@@ -13,6 +13,7 @@ import numpy as np
 from jax_xhost._base import _compat
 from jax_xhost._memory import _programs
 from jax_xhost._publishing import _contents
+from jax_xhost._publishing._changes._history import NewLeaf, Recorder
 from jax_xhost._runtime._convert import converted
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._trees import Tree
@@ -64,11 +65,14 @@ class Snapshot:
         self._first_of = [firsts.setdefault(id(leaf), i) for i, leaf in enumerate(leaves)]
         self.contents = _contents.describe(tree, leaves)
 
-    def take(self, old: dict[str, Any], before_overwriting: Callable[[], None]) -> dict[str, Any]:
+    def take(
+        self, old: dict[str, Any], before_overwriting: Callable[[], None], recorder: Recorder | None
+    ) -> dict[str, Any]:
         """Returns the copies by path. Arrays of `old` give their memory to those that are alike.
 
         What may well fail comes first: compiling, and the copies that need new memory. Only then
         does it call `before_overwriting`, and from there on `old` is spoilt. It empties that dict.
+        The recorder sees each leaf before it is copied.
         """
         side = self._tree.side
         copies = {i: _kept(x) for i, x in enumerate(self._leaves) if not side.leaves[i].devices}
@@ -85,6 +89,8 @@ class Snapshot:
                 waiting = 0
             waiting += batch.size
             arrays = dict(zip(batch.members, batch.make(), strict=True))
+            if recorder:
+                recorder.look_at([self._new_leaf(i, array) for i, array in arrays.items()])
             if number == len(allocating):
                 before_overwriting()
             for members in self._groups(batch):
@@ -102,6 +108,10 @@ class Snapshot:
                 if self._first_of[i] == i and side.leaves[i].devices:
                     copies[i] = _compat.wrap_keys(copies[i], dtype)
         return {path: copies[self._first_of[i]] for i, path in enumerate(side.paths)}
+
+    def _new_leaf(self, i: int, array: Any) -> NewLeaf:
+        side = self._tree.side
+        return NewLeaf(side.paths[i], side.leaves[i], array, i in self._uncommitted)
 
     def _reusable(self, old: dict[str, Any]) -> dict[int, Any]:
         """By leaf, the old array whose memory it can take."""
@@ -167,7 +177,9 @@ class UncopiedSnapshot(Snapshot):
     def __init__(self, params: Any) -> None:
         super().__init__(params, None, math.inf, on_host=False)
 
-    def take(self, old: dict[str, Any], before_overwriting: Callable[[], None]) -> dict[str, Any]:
+    def take(
+        self, old: dict[str, Any], before_overwriting: Callable[[], None], recorder: Recorder | None
+    ) -> dict[str, Any]:
         before_overwriting()
         return dict(zip(self._tree.side.paths, self._leaves, strict=True))
 

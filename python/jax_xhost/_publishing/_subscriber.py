@@ -89,7 +89,9 @@ class Subscriber:
 
         Args:
             dsts: A tree with some or all of the published paths, which is consumed as by
-                `Link.receive`. Leave it out to take the whole version, into new memory.
+                `Link.receive`. Leave it out to take the whole version, into new memory. If the
+                publisher keeps a history, an array that an earlier fetch returned gets only the
+                elements that have changed since.
             sharding: Where that new memory is, as for `Link.receive`.
             strict: Whether a published path that `dsts` lacks is a `MismatchError`.
             at_least: The lowest version that will do. The fetch waits for it, under its timeout.
@@ -106,7 +108,8 @@ class Subscriber:
 
         def make_request() -> _Request:
             if dsts is not NOT_GIVEN and sharding is None:
-                return FetchRequest(dsts, index, axis, parse_budget(budget), self._reclaim)
+                limit, provenance = parse_budget(budget), self._loop.provenance
+                return FetchRequest(dsts, index, axis, limit, self._reclaim, provenance)
             check_no_dsts(dsts)
             if index is not None:
                 raise TypeError("index says which entries dsts are to hold, so pass dsts too")

@@ -1,6 +1,7 @@
 """A subscriber's loop. In process 0 it keeps up the connection to the publisher."""
 
 import errno
+import functools
 import math
 import os
 import socket
@@ -18,12 +19,15 @@ from jax_xhost._link._handshake import (
 )
 from jax_xhost._link._names import harmless_name
 from jax_xhost._link._wire import Steps, Wire
+from jax_xhost._publishing._changes._provenance import Provenance
 from jax_xhost._publishing._connection import Connection
 from jax_xhost._publishing._loop import Loop, own_profile
 from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._fetch_leader import BEAT_SECONDS, FetchLeader
 from jax_xhost._publishing._stalls import Stall
+from jax_xhost._runtime import _tallies
+from jax_xhost._tree._leaf import name_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5  # Between attempts to connect.
 
@@ -42,6 +46,7 @@ class SubscriberLoop(Loop):
         if self.channel.rank == 0:
             self.leader = self.fetch_leader = FetchLeader(self.channel.size, self.address)
         self.member.outbox.append(own_profile(self.channel.rank))
+        self.provenance = Provenance()
         self._credentials, self._name = credentials, name
         self._connection: Connection | None = None
         self._untried: list[Any] = []  # What the publisher's host name has resolved to.
@@ -159,6 +164,19 @@ class SubscriberLoop(Loop):
         super()._obey(order, now)
         if isinstance(order, m.Connected):
             self.data_links.prepare(order.route)
+        elif isinstance(order, m.Repairing):
+            _tallies.count("repaired", len(order.paths))
+            self.after_step.append(functools.partial(self._warn_of_repair, order))
+
+    def _warn_of_repair(self, order: m.Repairing) -> None:
+        more = f" and {len(order.paths) - 1} more" if len(order.paths) > 1 else ""
+        logger.warning(
+            "%s differed from version %d of %s after its changes had been written, and will be "
+            "fetched whole. Something has written to that memory since the last fetch",
+            name_of(order.paths[0]) + more,
+            order.version,
+            self.source_name,
+        )
 
     def _send(self, address: int, message: m.Message) -> None:
         # Without a welcome, this is a newer connection than the one that the message was for.

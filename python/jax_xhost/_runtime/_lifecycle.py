@@ -118,6 +118,7 @@ def shutdown() -> None:
                 _pump.reset_count()
                 closed_counters.clear()
                 _tallies.settled.clear()
+                _tallies.counts.clear()
                 closed_with_errors.clear()
                 _settings.current.cache_clear()
 
@@ -174,6 +175,7 @@ def stats() -> dict[str, Any]:
     total: dict[str, Any] = {name: closed_counters[name] for name in COUNTERS}
     total |= {"reallocated": _fence.reallocated, "transports": {}, "pending": [], "recent": []}
     total |= {"staged": _pump.staged_bytes(), "communicators": 0, "listen_address": None}
+    total["repaired"] = _tallies.counts["repaired"]
     for session in (*sessions, *background):
         own = session.stats()
         total["communicators"] += own["communicators"]

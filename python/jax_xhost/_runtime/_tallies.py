@@ -1,6 +1,7 @@
 """Counts of the transfers that have ended, by peer, direction and outcome, for metrics."""
 
 import bisect
+import collections
 import dataclasses
 import operator
 import threading
@@ -45,11 +46,17 @@ def record(key: Key, seconds: float) -> None:
         _add(settled, key, Tally(0, seconds, counts))
 
 
+def count(event: str, times: int) -> None:
+    with lock:
+        counts[event] += times
+
+
 def _add(tallies: dict[Key, Tally], key: Key, tally: Tally) -> None:
     if len(tallies) >= _MAX_TALLIES and key not in tallies:
         key = key._replace(peer="others")
     tallies[key] = tallies.get(key, Tally()) + tally
 
 
-lock = threading.RLock()  # Guards `settled`.
+lock = threading.RLock()  # Guards these two.
+counts: collections.Counter[str] = collections.Counter()  # Of other events, for `stats()`.
 settled: dict[Key, Tally] = {}  # Of fetches, and of the sessions that have closed.

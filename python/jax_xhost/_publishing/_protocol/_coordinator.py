@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import itertools
+from collections.abc import Iterable
 
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol import _selecting
+from jax_xhost._publishing._protocol._bases import Patch
+from jax_xhost._publishing._protocol._change_log import ChangeLog, Findings
 from jax_xhost._publishing._protocol._grants import Attempt, Grants
 from jax_xhost._publishing._protocol._link_table import End, LinkTable
 from jax_xhost._publishing._protocol._messages import OWN_JOB, ProtocolError
@@ -30,10 +33,10 @@ class Coordinator:
         outbox: Pairs of an address and a message. Those for a subscriber that has left are void.
     """
 
-    def __init__(self, job: m.Job, first_number: int) -> None:
-        """Links and tickets count from `first_number`, so that two runs of a trainer share none."""
+    def __init__(self, job: m.Job, first_number: int, history: int = 0) -> None:
+        """Links, tickets and stamps count from `first_number`, so that two runs share none."""
         self.outbox: collections.deque[tuple[int, m.Message]] = collections.deque()
-        self._job = job
+        self._job, self._first_number, self._history = job, first_number, history
         self._numbers = itertools.count(first_number)
         self._grants = Grants()
         self._links = LinkTable(self._numbers, self.outbox)
@@ -84,12 +87,12 @@ class Coordinator:
                     self._known.problem,
                 )
                 (self._watching if has_heard else self._due)[number] = None
-            case m.Ask(fetch, attempt, wish):
+            case m.Ask(fetch, attempt, wish, bases):
                 if fetch in attempts:
                     self._links.release(attempts[fetch], False, now)
                 elif len(attempts) >= m.MAX_FETCHES:
                     raise ProtocolError("too many fetches")
-                self._grants.ask(Attempt(number, fetch, attempt, wish, heard=now))
+                self._grants.ask(Attempt(number, fetch, attempt, wish, now, bases))
             case m.Moving(fetch, moved, total):
                 if running := attempts.get(fetch):
                     running.heard, running.moved, running.total = now, moved, total
@@ -174,19 +177,40 @@ class Coordinator:
             return self.outbox.append((attempt.subscriber, m.Rejected(attempt.fetch, failure)))
         # Both ends of a link must agree on encryption, and neither may be denied it.
         alike = self._by_encryption[subscriber.route.encrypt]
-        self._grants.grant(attempt, next(self._numbers), alike, now)
+        patches, save_most = self._patches_for(attempt)
+        self._grants.grant(attempt, next(self._numbers), set() if save_most else alike, now)
+        # A relay has no history, and passes nothing on before its own patches have been checked.
+        if not save_most and (attempt.relay or attempt.wish.lends):
+            patches = ()
         if relay := attempt.relay:
             source = End(relay.subscriber, self._subscribers[relay.subscriber].job)
         else:
             source = End(OWN_JOB, self._job, subscriber.route)
         link = self._links.acquire(attempt, source, End(attempt.subscriber, subscriber.job))
-        grant = m.Grant(attempt.fetch, attempt.number, attempt.ticket, version, link, bool(relay))
-        if without_template:
-            grant = dataclasses.replace(grant, contents=contents)
+        grant = m.Grant(
+            attempt.fetch,
+            attempt.number,
+            attempt.ticket,
+            version,
+            link,
+            relayed=bool(relay),
+            contents=contents if without_template else None,
+            stamp=self._grants.snapshots.log.stamp,
+            patches=patches,
+        )
         snapshot = relay.ticket if relay else attempt.serial
         self.outbox.append((attempt.subscriber, grant))
-        selection = attempt.wish.as_it_travels(grant.relayed)
-        self.outbox.append((source.address, m.Serve(link, snapshot, selection)))
+        selection = attempt.wish.as_it_travels(grant)
+        self.outbox.append((source.address, m.Serve(link, snapshot, selection, patches)))
+
+    def _patches_for(self, attempt: Attempt) -> tuple[tuple[Patch, ...], bool]:
+        """Also whether they save at least half of the fetch's bytes."""
+        known, selection = self._grants.snapshots, attempt.wish.selection
+        patches, saving = known.log.patches_for(attempt.bases, selection)
+        if not patches:
+            return (), False
+        paths = {path for part in selection.parts for path in part.paths}
+        return patches, 2 * saving >= sum(x.size for x in known.contents.leaves if x.path in paths)
 
     # Publishing. Between the beginning and the end of a call, no snapshot is freed, so all of the
     # job's processes still have the one that they are told to reuse.
@@ -201,13 +225,25 @@ class Coordinator:
         """The serials of the snapshots that every process holds."""
         return self._grants.snapshots.kept
 
+    @property
+    def newest(self) -> int:
+        """The serial of the snapshot that fetches are given, or 0."""
+        return self._grants.snapshots.newest
+
     def begin_publish(self, serial: int, now: float) -> int:
         """Returns the serial of the snapshot whose memory is to be reused, or 0."""
         return self._grants.begin_publish(serial, now)
 
-    def commit_publish(self, version: int, contents: m.Contents, now: float) -> None:
-        """Every process has the new snapshot."""
-        self._grants.commit_publish(version, contents, now)
+    def commit_publish(
+        self, version: int, contents: m.Contents, now: float, findings: Iterable[Findings] = ()
+    ) -> dict[str, int]:
+        """Every process has the new snapshot. Returns how much history each leaf is to keep."""
+        known, log = self._grants.snapshots, ChangeLog()
+        if self._history and known.publishing:
+            stamp = self._first_number + known.publishing.serial
+            log = known.log.followed_by(stamp, contents, findings, self._history)
+        self._grants.commit_publish(version, contents, log, now)
+        return log.versions()
 
     def abort_publish(self, overwritten: bool, why: str) -> None:
         """`overwritten` says whether any process may have touched the memory to be reused."""

@@ -3,13 +3,18 @@
 Each attempt takes every byte from one snapshot, and a fetch ends well only when all processes
 report the same attempt whole. So a result is never a mixture, whatever was overwritten, killed or
 restarted meanwhile.
+
+An attempt may get only the elements that have changed since an earlier fetch. A failed attempt does
+not spoil that for the next: within one run of the trainer it has written only values of later
+versions, and wherever those differ from the old ones, the next attempt writes again.
 """
 
 import collections
 import dataclasses
 
-from jax_xhost._publishing._protocol import _grants
+from jax_xhost._publishing._protocol import _bases, _grants
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._bases import Base
 from jax_xhost._publishing._protocol._messages import OWN_JOB, PUBLISHER, Failure, ProtocolError
 
 BEAT_SECONDS = 0.2  # Between reports of progress. It is also the longest pause before a retry.
@@ -26,6 +31,7 @@ class _Fetch:
     gained_at: float  # When it began, or an attempt last got further than the ones before.
     started: set[int] = dataclasses.field(default_factory=set)  # Ranks.
     wish: m.Wish | None = None
+    bases: tuple[Base, ...] = ()  # What its destinations hold, in all processes that have called.
     finish: m.Finish | None = None  # It is kept until every process has called, and been told.
     attempts: int = 0
     asked: bool = False  # Whether the publisher on this connection knows of it.
@@ -37,7 +43,8 @@ class _Fetch:
     grant: m.Grant | None = None
     moved: dict[int, int] = dataclasses.field(default_factory=dict)  # By rank.
     total: dict[int, int] = dataclasses.field(default_factory=dict)  # Of those that have reported.
-    whole: set[int] = dataclasses.field(default_factory=set)
+    # Those that have all of it, each with its totals for the leaves that were patched.
+    whole: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     moved_at: float = 0.0
     told_at: float = 0.0  # When the publisher last heard that.
 
@@ -124,8 +131,10 @@ class FetchLeader:
             return  # The publisher will hear that it has ended.
         if fetch.wish and (fetch.wish.prefix is None) != (grant.contents is None):
             raise ProtocolError("a grant for another kind of fetch")
+        if not _bases.were_asked_for(grant.patches, fetch.bases):
+            raise ProtocolError("changes to leaves that were asked for whole")
         fetch.grant, fetch.ask_at = grant, None
-        fetch.moved, fetch.total, fetch.whole = {}, {}, set()
+        fetch.moved, fetch.total, fetch.whole = {}, {}, {}
         fetch.moved_at = fetch.told_at = now
         self.outbox.append((OWN_JOB, grant))
 
@@ -145,6 +154,7 @@ class FetchLeader:
 
     def _on_started(self, report: m.Started, now: float) -> None:
         fetch = self._fetches.setdefault(report.fetch, _Fetch(report.fetch, report.timeout, now))
+        fetch.bases = _bases.common(fetch.bases, report.bases) if fetch.started else report.bases
         fetch.started.add(report.rank)
         fetch.wish = fetch.wish or report.wish
         if fetch.finish:
@@ -173,9 +183,17 @@ class FetchLeader:
         elif current and report.failure:
             self._retry(fetch, report.failure.text, now)
         elif current and fetch.grant:
-            fetch.whole.add(report.rank)
+            fetch.whole[report.rank] = report.totals
             if len(fetch.whole) == self._size:
-                self._finish(fetch, fetch.grant.version, None)
+                self._check(fetch, fetch.grant, now)
+
+    def _check(self, fetch: _Fetch, grant: m.Grant, now: float) -> None:
+        """Ends the fetch, unless patched leaves are wrong. It then asks for those whole."""
+        if not (spoilt := _bases.spoilt_paths(grant.patches, fetch.whole.values())):
+            return self._finish(fetch, grant.version, None)
+        self.outbox.append((OWN_JOB, m.Repairing(grant.version, spoilt)))
+        fetch.bases, fetch.best = _bases.after(grant.patches, grant.stamp, spoilt), (None, 0)
+        fetch.grant, fetch.ask_at, fetch.gained_at = None, now, now
 
     def _retry(self, fetch: _Fetch, why: str, now: float) -> None:
         assert fetch.grant
@@ -219,7 +237,8 @@ class FetchLeader:
             if not self.obstacle and fetch.wish:
                 fetch.attempts += 1
                 fetch.asked, fetch.ask_at = True, None
-                self.outbox.append((PUBLISHER, m.Ask(fetch.number, fetch.attempts, fetch.wish)))
+                ask = m.Ask(fetch.number, fetch.attempts, fetch.wish, fetch.bases)
+                self.outbox.append((PUBLISHER, ask))
                 return True
             if self.obstacle and self.obstacle.kind != "broken":
                 self._finish(fetch, None, self.obstacle)
@@ -270,7 +289,7 @@ class FetchLeader:
         if allocating := self._allocating(fetch):
             return f"process {min(allocating)} of this job is still making its destinations"
         if fetch.grant:
-            late = min(set(range(self._size)) - fetch.whole)
+            late = min(set(range(self._size)) - fetch.whole.keys())
             return f"process {late} of this job gets no more bytes"
         if absent := set(range(self._size)) - fetch.started:
             return (

@@ -7,6 +7,8 @@ import dataclasses
 import math
 from typing import Any
 
+from jax_xhost._publishing._protocol._bases import Base
+from jax_xhost._publishing._protocol._change_log import ChangeLog
 from jax_xhost._publishing._protocol._messages import Contents, Wish
 
 # A fetch whose bytes stand still for this long loses its claim on a snapshot, or gives up a relay.
@@ -33,6 +35,7 @@ class Attempt:
     number: int
     wish: Wish
     heard: float  # When it was asked for or granted, or last said that bytes arrive.
+    bases: tuple[Base, ...] = ()
     # When the fetch first got a version. A fetch that starts again keeps this, and so its place.
     since: float | None = None
     failed_relays: tuple[int, ...] = ()  # Their tickets.
@@ -65,6 +68,7 @@ class Snapshots:
     older: int = 0
     version: int | None = None  # The last that was published, even if its snapshot is lost.
     contents: Contents = dataclasses.field(default_factory=Contents)
+    log: ChangeLog = dataclasses.field(default_factory=ChangeLog)
     problem: str = ""  # Why it is lost, if so.
     published_at: float = 0.0
     publishing: _Publishing | None = None
@@ -198,7 +202,7 @@ class Grants:
         self._change(publishing=_Publishing(serial, reused, bool(of_newest)))
         return reused
 
-    def commit_publish(self, version: int, contents: Contents, now: float) -> None:
+    def commit_publish(self, version: int, contents: Contents, log: ChangeLog, now: float) -> None:
         call, older, newest = self.snapshots.publishing, self.snapshots.older, self.snapshots.newest
         assert call
         if newest and call.reused != newest:
@@ -207,7 +211,7 @@ class Grants:
             older = 0
         self._relays.clear()
         self.snapshots = Snapshots(
-            call.serial, older, version, contents, published_at=now, last_call=call.serial
+            call.serial, older, version, contents, log, published_at=now, last_call=call.serial
         )
 
     def abort_publish(self, overwritten: bool, why: str) -> None:

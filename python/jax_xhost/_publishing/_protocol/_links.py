@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._bases import Patch
 
 
 class Running(Protocol):
@@ -13,6 +14,19 @@ class Running(Protocol):
     def done(self) -> bool: ...
     def progress(self) -> tuple[int, int]: ...
     def result(self) -> Any: ...
+
+
+class Patching(Running, Protocol):
+    """A `Patcher`."""
+
+    def totals(self) -> tuple[int, ...]: ...
+
+
+class Encoding(Protocol):
+    """A `ChangeSender`."""
+
+    def done(self) -> bool: ...
+    def result(self) -> None: ...
 
 
 class DataLink(Protocol):
@@ -25,6 +39,12 @@ class DataLink(Protocol):
     def send(self, leaves: dict[str, Any], part: m.Part, selection: m.Selection) -> Running: ...
 
     def receive(self, dsts: dict[str, Any], budget: float, timeout: float) -> Running: ...
+
+    def send_changes(
+        self, leaves: dict[str, Any], history: Any, patches: Sequence[Patch]
+    ) -> Encoding: ...
+
+    def receive_changes(self, dsts: dict[str, Any]) -> Patching: ...
 
     def close(self) -> None:
         """Ends every transfer on it. Once it returns, none of them touches any memory."""

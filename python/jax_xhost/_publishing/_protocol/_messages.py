@@ -9,46 +9,32 @@ Links and tickets are numbered by the publisher. A ticket stands for one attempt
 that a relay gets from it.
 """
 
-import dataclasses
-import typing
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, TypeAlias
+
+from jax_xhost._publishing._protocol._bases import Base, Patch
+from jax_xhost._publishing._protocol._records import ProtocolError as ProtocolError
+from jax_xhost._publishing._protocol._records import record, require
 
 MAX_FETCHES = 64  # Of one subscriber at once.
 MAX_PARTS = 64  # Of one fetch.
 MAX_PROCESSES = 1 << 16  # Of one job.
 _MAX_NAME, _MAX_CARD = 128, 1024  # Characters.
 
-_Class = TypeVar("_Class")
-
-
-class ProtocolError(Exception):
-    """A peer has sent what no correct peer would."""
-
-
-@typing.dataclass_transform(frozen_default=True)
-def _record(cls: type[_Class]) -> type[_Class]:
-    return dataclasses.dataclass(frozen=True, slots=True)(cls)
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise ProtocolError(what)
-
 
 # What messages are made of.
 
 
-@_record
+@record
 class Job:
     name: str
     hosts: tuple[str, ...]  # By process. Equal texts mean the same host.
 
     def __post_init__(self) -> None:
-        _require(0 < len(self.hosts) <= MAX_PROCESSES, "a job of no or of too many processes")
-        _require(max(map(len, (self.name, *self.hosts))) <= _MAX_NAME, "a name that is too long")
+        require(0 < len(self.hosts) <= MAX_PROCESSES, "a job of no or of too many processes")
+        require(max(map(len, (self.name, *self.hosts))) <= _MAX_NAME, "a name that is too long")
 
 
-@_record
+@record
 class Route:
     """How a job reaches another. Links with equal `interface` and `encrypt` share a session."""
 
@@ -57,7 +43,7 @@ class Route:
     encrypt: bool
 
 
-@_record
+@record
 class LeafSpec:
     path: str
     kind: Literal["array", "key", "numpy", "scalar", "python", "callable"]  # A scalar is NumPy's.
@@ -66,7 +52,7 @@ class LeafSpec:
     size: int  # In bytes.
 
 
-@_record
+@record
 class Contents:
     """What a version has, apart from the values."""
 
@@ -75,7 +61,7 @@ class Contents:
     digest: str = ""  # Of the other fields.
 
 
-@_record
+@record
 class Index:
     """One entry of a fetch's `index`. With neither `rows` nor `span`, it asks for everything."""
 
@@ -84,16 +70,16 @@ class Index:
     span: tuple[int | None, ...] | None  # The start, stop and step of a slice.
 
     def __post_init__(self) -> None:
-        _require(self.span is None or len(self.span) == 3, "a malformed slice")
+        require(self.span is None or len(self.span) == 3, "a malformed slice")
 
 
-@_record
+@record
 class Axis:
     prefix: str
     axis: int
 
 
-@_record
+@record
 class Part:
     """Leaves that travel in one transfer. A relay passes a part on as soon as it has it."""
 
@@ -102,7 +88,7 @@ class Part:
     axes: tuple[Axis, ...] = ()
 
 
-@_record
+@record
 class Selection:
     """What a fetch takes of a version."""
 
@@ -111,10 +97,10 @@ class Selection:
     budget: float  # For staging, for each part.
 
     def __post_init__(self) -> None:
-        _require(0 < len(self.parts) <= MAX_PARTS, "a request for no or for too many parts")
+        require(0 < len(self.parts) <= MAX_PARTS, "a request for no or for too many parts")
         used = (number for part in self.parts for number in part.indices)
-        _require(all(0 <= number < len(self.indices) for number in used), "an unknown index")
-        _require(self.budget > 0, "a budget that is not positive")
+        require(all(0 <= number < len(self.indices) for number in used), "an unknown index")
+        require(self.budget > 0, "a budget that is not positive")
 
     def as_one_part(self) -> "Selection":
         paths = tuple(path for part in self.parts for path in part.paths)
@@ -124,7 +110,7 @@ class Selection:
         return Selection((whole,), self.indices, self.budget * len(self.parts))
 
 
-@_record
+@record
 class Wish:
     """The arguments of a fetch."""
 
@@ -138,14 +124,22 @@ class Wish:
     prefix: str | None = None
 
     def __post_init__(self) -> None:
-        _require(self.timeout > 0, "a timeout that is not positive")
+        require(self.timeout > 0, "a timeout that is not positive")
 
-    def as_it_travels(self, relayed: bool) -> Selection:
-        """Parts serve only to pass a version on early. Without a relay, one transfer is faster."""
-        return self.selection if relayed or self.lends else self.selection.as_one_part()
+    def as_it_travels(self, grant: "Grant") -> Selection:
+        """The leaves that travel whole.
+
+        Parts serve only to pass a version on early. Without a relay, one transfer is faster.
+        """
+        if grant.patches:
+            patched = {path for patch in grant.patches for path in patch.base.paths}
+            whole = self.selection.as_one_part()
+            rest = Part(tuple(path for path in whole.parts[0].paths if path not in patched))
+            return Selection((rest,), (), whole.budget)
+        return self.selection if grant.relayed or self.lends else self.selection.as_one_part()
 
 
-@_record
+@record
 class Failure:
     """Only after "broken" does a fetch start again. "refused" is a `PeerError`."""
 
@@ -153,7 +147,7 @@ class Failure:
     text: str
 
 
-@_record
+@record
 class Card:
     """How to reach one process for one link."""
 
@@ -161,37 +155,38 @@ class Card:
     text: str  # For the core.
 
     def __post_init__(self) -> None:
-        _require(len(self.address) + len(self.text) <= _MAX_CARD, "a card that is too long")
+        require(len(self.address) + len(self.text) <= _MAX_CARD, "a card that is too long")
 
 
 # From a subscriber's process 0 to the publisher.
 
 
-@_record
+@record
 class Hello:
     job: Job
 
 
-@_record
+@record
 class Inspect:
     """In place of `Hello`. It is answered with a `Status`, and makes no subscriber."""
 
 
-@_record
+@record
 class Watch:
     """Asks for one `Announce`, so that none pile up for a subscriber that is stopped."""
 
 
-@_record
+@record
 class Ask:
     """Asks for a version. It also ends the fetch's earlier attempt, if there was one."""
 
     fetch: int
     attempt: int
     wish: Wish
+    bases: tuple[Base, ...] = ()
 
 
-@_record
+@record
 class Moving:
     """The fetch's bytes are arriving, so it still has a claim on its snapshot."""
 
@@ -200,7 +195,7 @@ class Moving:
     total: int
 
 
-@_record
+@record
 class Ended:
     fetch: int
     version: int | None  # None if it failed.
@@ -209,14 +204,14 @@ class Ended:
 # From any process to the publisher's process 0, by way of its own.
 
 
-@_record
+@record
 class LinkOpened:
     link: int
     rank: int
     card: Card
 
 
-@_record
+@record
 class LinkLost:
     """This process has closed the link, or could not open it."""
 
@@ -224,13 +219,13 @@ class LinkLost:
     why: str
 
 
-@_record
+@record
 class ServeFailed:
     link: int
     failure: Failure
 
 
-@_record
+@record
 class Withdrawn:
     """A relay no longer lends the copy with this ticket."""
 
@@ -240,7 +235,7 @@ class Withdrawn:
 # From the publisher's process 0 to every process of a job, by way of that job's process 0.
 
 
-@_record
+@record
 class OpenLink:
     link: int
     source: Job
@@ -249,26 +244,27 @@ class OpenLink:
     route: Route | None  # A subscriber's process 0 fills this in.
 
 
-@_record
+@record
 class Introduce:
     link: int
     cards: tuple[Card, ...]  # Of the other job's processes.
 
 
-@_record
+@record
 class CloseLink:
     link: int
     why: str
 
 
-@_record
+@record
 class Serve:
     link: int
     snapshot: int  # Its serial number, or at a relay its ticket.
     selection: Selection
+    patches: tuple[Patch, ...] = ()
 
 
-@_record
+@record
 class Grant:
     """Tells a fetch to receive a version on a link."""
 
@@ -279,29 +275,31 @@ class Grant:
     link: int
     relayed: bool
     contents: Contents | None = None  # For a fetch without a template.
+    stamp: int = 0  # Of the snapshot, if the publisher keeps a history.
+    patches: tuple[Patch, ...] = ()
 
 
 # From the publisher to a subscriber's process 0.
 
 
-@_record
+@record
 class Welcome:
     name: str
 
 
-@_record
+@record
 class Refused:
     why: str
 
 
-@_record
+@record
 class Announce:
     version: int | None
     contents: Contents | None  # None if they have not changed.
     problem: str  # Why there is no version any more, if so.
 
 
-@_record
+@record
 class Rejected:
     """The publisher cannot send what this fetch asks for."""
 
@@ -312,7 +310,7 @@ class Rejected:
 # From the publisher to whoever inspects it.
 
 
-@_record
+@record
 class FetchStatus:
     version: int | None  # None while it waits for one.
     at_least: int | None
@@ -322,7 +320,7 @@ class FetchStatus:
     relay: str | None  # The name of the subscriber that it reads from.
 
 
-@_record
+@record
 class SubscriberStatus:
     name: str
     address: str
@@ -335,7 +333,7 @@ class SubscriberStatus:
         return max((f.idle for f in self.fetches if f.version is not None), default=0.0)
 
 
-@_record
+@record
 class Status:
     name: str
     version: int | None
@@ -348,7 +346,7 @@ class Status:
 # Within the publisher's job, from process 0.
 
 
-@_record
+@record
 class Admitted:
     subscriber: int
     name: str
@@ -356,18 +354,18 @@ class Admitted:
     route: Route
 
 
-@_record
+@record
 class Fetched:
     subscriber: int
     version: int
 
 
-@_record
+@record
 class Left:
     subscriber: int
 
 
-@_record
+@record
 class Keep:
     """Of the snapshots up to `latest`, all but these are to be freed."""
 
@@ -378,7 +376,7 @@ class Keep:
 # Within a subscriber's job, to process 0.
 
 
-@_record
+@record
 class Profile:
     """A process has made its `Subscriber`, with these settings."""
 
@@ -388,7 +386,7 @@ class Profile:
     rdma: bool
 
 
-@_record
+@record
 class Started:
     """A process has called `fetch`, and its destinations may be written unless it has `failure`."""
 
@@ -397,9 +395,10 @@ class Started:
     timeout: float
     wish: Wish | None  # From process 0 alone.
     failure: Failure | None
+    bases: tuple[Base, ...] = ()
 
 
-@_record
+@record
 class Progress:
     fetch: int
     ticket: int
@@ -408,7 +407,7 @@ class Progress:
     total: int
 
 
-@_record
+@record
 class Outcome:
     """How an attempt has ended in one process. With the ticket 0, how the whole fetch has."""
 
@@ -418,29 +417,30 @@ class Outcome:
     moved: int
     relayed: bool
     failure: Failure | None
+    totals: tuple[int, ...] = ()  # For each patched leaf, its shards' shares of the digest.
 
 
 # Within a subscriber's job, from process 0.
 
 
-@_record
+@record
 class Connected:
     route: Route
 
 
-@_record
+@record
 class Disconnected:
     """Every link is to be closed, and nothing is lent any more."""
 
 
-@_record
+@record
 class Finish:
     fetch: int
     version: int | None
     failure: Failure | None
 
 
-@_record
+@record
 class Waiting:
     """For logs and statistics: the fetch has stood still for `idle` seconds, or goes on again."""
 
@@ -451,7 +451,15 @@ class Waiting:
     for_version: bool  # Whether all is well, and only a version is missing.
 
 
-@_record
+@record
+class Repairing:
+    """For logs and statistics: these leaves were wrong after patching, and will come whole."""
+
+    version: int
+    paths: tuple[str, ...]
+
+
+@record
 class Alive:
     """Process 0 still keeps the deadlines."""
 
@@ -464,7 +472,9 @@ FromPublisher: TypeAlias = Welcome | Refused | Announce | Rejected | Grant | Lin
 # What a member tells its process 0, and what it is told.
 Report: TypeAlias = Profile | Started | Progress | Outcome | LinkReport
 _PublisherOrder: TypeAlias = Admitted | Fetched | Left | Keep
-_SubscriberOrder: TypeAlias = Connected | Disconnected | Grant | Finish | Waiting | Alive
+_SubscriberOrder: TypeAlias = (
+    Connected | Disconnected | Grant | Finish | Waiting | Repairing | Alive
+)
 Order: TypeAlias = _PublisherOrder | _SubscriberOrder | LinkOrder
 
 Message: TypeAlias = FromSubscriber | FromPublisher | Status | Report | Order

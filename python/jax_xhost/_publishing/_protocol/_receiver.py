@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from jax_xhost._base._errors import MismatchError, PeerError, TransferTimeout, reason_of
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol import _selecting
+from jax_xhost._publishing._protocol._bases import Base
 from jax_xhost._publishing._protocol._fetch_leader import ALIVE_SECONDS, BEAT_SECONDS
-from jax_xhost._publishing._protocol._links import Links, Running
+from jax_xhost._publishing._protocol._links import Links, Patching, Running
 from jax_xhost._publishing._protocol._snapshot_store import SnapshotStore
 
 # How much longer than a fetch's timeout a process waits for any word from its process 0.
@@ -25,6 +26,8 @@ class Destinations(Protocol):
     def slots(self, paths: Sequence[str]) -> dict[str, Any]: ...
     def put_back(self, leaves: dict[str, Any] | None) -> None: ...
     def to_lend(self, paths: Sequence[str]) -> dict[str, Any]: ...
+    def claimed(self, paths: Sequence[str]) -> dict[str, Any]: ...
+    def note_origin(self, stamp: int) -> None: ...
 
 
 @runtime_checkable
@@ -51,6 +54,7 @@ class LocalFetch:
     # Called once, with the version or the failure, when nothing is written any more.
     on_end: Callable[[int | None, m.Failure | None], None]
     began: float
+    bases: tuple[Base, ...] = ()
     announced: bool = False  # Whether process 0 has been told of it.
     touched: bool = False  # Whether its destinations may have been written.
     wait: Wait | None = None  # As process 0 has last said.
@@ -59,6 +63,7 @@ class LocalFetch:
     preparing: bool = False  # Whether destinations are being made for it.
     receiving: bool = False
     transfers: list[Running] = dataclasses.field(default_factory=list)
+    patching: Patching | None = None  # The first of those, if it gets changes.
     collected: int = 0  # How many of those have given their destinations back.
     reported: int = 0  # Bytes.
 
@@ -120,7 +125,7 @@ class Receiver:
         if not (fetch := self.fetches.get(grant.fetch)):
             return
         self._stop(fetch)
-        fetch.grant, fetch.receiving = grant, True
+        fetch.grant, fetch.receiving, fetch.patching = grant, True, None
         fetch.transfers, fetch.collected, fetch.reported = [], 0, 0
         if not self._links.get(grant.link):
             return self._end_attempt(fetch, m.Failure("broken", "its link could not be opened"))
@@ -145,14 +150,17 @@ class Receiver:
     def _start_receiving(self, fetch: LocalFetch, grant: m.Grant) -> None:
         if not (link := self._links.get(grant.link)):
             return self._end_attempt(fetch, m.Failure("broken", "its link has been closed"))
-        selection, destinations = fetch.wish.as_it_travels(grant.relayed), fetch.destinations
-        for part in selection.parts:
-            try:
+        selection, destinations = fetch.wish.as_it_travels(grant), fetch.destinations
+        try:
+            if patched := [path for patch in grant.patches for path in patch.paths]:
+                fetch.patching = link.receive_changes(destinations.claimed(patched))
+                fetch.transfers.append(fetch.patching)
+            for part in selection.parts:
                 slots = destinations.slots(part.paths)
                 fetch.transfers.append(link.receive(slots, selection.budget, fetch.wish.timeout))
-            except Exception as error:
-                destinations.put_back(getattr(error, "dsts", None))
-                return self._end_attempt(fetch, _failure_of(error))
+        except Exception as error:
+            destinations.put_back(getattr(error, "dsts", None))
+            self._end_attempt(fetch, _failure_of(error))
 
     def note_wait(self, order: m.Waiting, now: float) -> None:
         self.source = order.source
@@ -237,7 +245,9 @@ class Receiver:
     def _announce(self, fetch: LocalFetch, failure: m.Failure | None) -> None:
         fetch.announced = True
         wish = None if self._rank else fetch.wish
-        self._outbox.append(m.Started(fetch.number, self._rank, fetch.wish.timeout, wish, failure))
+        self._outbox.append(
+            m.Started(fetch.number, self._rank, fetch.wish.timeout, wish, failure, fetch.bases)
+        )
 
     def _collect_next(self, fetch: LocalFetch) -> bool:
         part = fetch.collected
@@ -250,7 +260,7 @@ class Receiver:
             self._end_attempt(fetch, failure)
             return True
         whole = fetch.collected == len(fetch.transfers)
-        if fetch.grant and fetch.grant.ticket in self._store.held():
+        if fetch.grant and fetch.grant.ticket in self._store.held() and not fetch.patching:
             leaves = fetch.destinations.to_lend(fetch.wish.selection.parts[part].paths)
             self._store.put(fetch.grant.ticket, leaves, whole)
         if whole:
@@ -275,8 +285,9 @@ class Receiver:
         fetch.receiving = False
         fetch.touched |= not failure
         ticket, relayed = fetch.grant.ticket, fetch.grant.relayed
+        totals = fetch.patching.totals() if fetch.patching and not failure else ()
         self._outbox.append(
-            m.Outcome(fetch.number, ticket, self._rank, fetch.moved(), relayed, failure)
+            m.Outcome(fetch.number, ticket, self._rank, fetch.moved(), relayed, failure, totals)
         )
 
     def _stop(self, fetch: LocalFetch) -> None:
@@ -303,6 +314,12 @@ class Receiver:
         if version is None or not fetch.grant:
             self._stop(fetch)
         else:
+            if fetch.grant.stamp:
+                fetch.destinations.note_origin(fetch.grant.stamp)
+            if fetch.patching and fetch.grant.ticket in self._store.held():  # Now it is checked.
+                [everything] = fetch.wish.selection.as_one_part().parts
+                leaves = fetch.destinations.to_lend(everything.paths)
+                self._store.put(fetch.grant.ticket, leaves, whole=True)
             self._keep_lending(fetch.grant.ticket, version)
         if not fetch.announced:  # Process 0 remembers the fetch until every process has called.
             self._announce(fetch, failure)
@@ -331,6 +348,8 @@ def _failure_of(error: Exception) -> m.Failure:
         return m.Failure("mismatch", str(error))
     if isinstance(error, TransferTimeout):
         return m.Failure("timeout", str(error))
+    if isinstance(error, m.ProtocolError):
+        return m.Failure("refused", f"the publisher broke the protocol: {error}")
     if isinstance(error, PeerError):
         return m.Failure("broken", str(error))
     return m.Failure("failed", f"the fetch failed: {reason_of(error)}")

@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from jax_xhost._publishing._protocol import _messages as m
-from jax_xhost._publishing._protocol._links import Links, Running
+from jax_xhost._publishing._protocol._links import Encoding, Links, Running
 from jax_xhost._tree._leaf import name_of
 
 _WITHDRAWN = "its version was overwritten or withdrawn"
@@ -17,6 +18,7 @@ class _Snapshot:
     leaves: dict[str, Any] = dataclasses.field(default_factory=dict)  # By path.
     whole: bool = False  # A relay's leaves come part by part.
     computing: list[Any] = dataclasses.field(default_factory=list)  # Arrays not yet seen ready.
+    history: Any = None  # If the publisher keeps one.
 
     def is_ready(self) -> bool:
         """Sending an array that is not would wait for it. Raises the error of a computation."""
@@ -30,10 +32,11 @@ class _Snapshot:
 class _Read:
     order: m.Serve
     sends: list[Running] = dataclasses.field(default_factory=list)  # One for each part so far.
+    changes: Encoding | None = None  # Until they have been read from the snapshot.
 
     def has_ended(self) -> bool:
         started = len(self.sends) == len(self.order.selection.parts)
-        return started and all(send.done() for send in self.sends)
+        return started and not self.changes and all(send.done() for send in self.sends)
 
 
 class SnapshotStore:
@@ -44,12 +47,16 @@ class SnapshotStore:
         self._snapshots: dict[int, _Snapshot] = {}
         self._reads: dict[int, _Read] = {}  # By link, the latest on it.
         self._unsent: dict[int, _Read] = {}  # Those of them with parts that are yet to start.
+        self._encoding: dict[int, _Read] = {}  # Those of them that have `changes`.
 
     def held(self) -> list[int]:
         return list(self._snapshots)
 
     def leaves(self, key: int) -> dict[str, Any]:
         return self._snapshots[key].leaves
+
+    def history(self, key: int) -> Any:
+        return self._snapshots[key].history
 
     def failed(self) -> list[int]:
         """The snapshots whose computation is known to have failed. It waits for none."""
@@ -61,11 +68,11 @@ class SnapshotStore:
                 found.append(key)
         return found
 
-    def put(self, key: int, leaves: dict[str, Any], whole: bool) -> None:
+    def put(self, key: int, leaves: dict[str, Any], whole: bool, history: Any = None) -> None:
         """Adds leaves to a snapshot, which it makes if there is none."""
         snapshot = self._snapshots.setdefault(key, _Snapshot())
         snapshot.leaves |= leaves
-        snapshot.whole = whole
+        snapshot.whole, snapshot.history = whole, history
         snapshot.computing += [leaf for leaf in leaves.values() if hasattr(leaf, "is_ready")]
 
     def take(self, key: int) -> None:
@@ -88,6 +95,7 @@ class SnapshotStore:
     def forget(self, link: int) -> None:
         """The link has been closed."""
         self._reads.pop(link, None)
+        self._encoding.pop(link, None)
         self._unsent.pop(link, None)
 
     @property
@@ -100,9 +108,9 @@ class SnapshotStore:
 
         While that send starts, another thread may `put` and `take` snapshots.
         """
-        for link, read in self._unsent.items():
+        for link, read in itertools.chain(self._unsent.items(), self._encoding.items()):
             try:
-                if self._send_next(read):
+                if self._end_encoding(read) or (link in self._unsent and self._send_next(read)):
                     return True
             except Exception as error:
                 wrong = isinstance(error, ValueError | TypeError | IndexError)
@@ -111,6 +119,14 @@ class SnapshotStore:
                 self._unsent.pop(link, None)
                 return True
         return False
+
+    def _end_encoding(self, read: _Read) -> bool:
+        if not ((changes := read.changes) and changes.done()):
+            return False
+        self._encoding.pop(read.order.link, None)
+        changes.result()
+        read.changes = None
+        return True
 
     def _send_next(self, read: _Read) -> bool:
         selection, snapshot = read.order.selection, self._snapshots[read.order.snapshot]
@@ -122,6 +138,12 @@ class SnapshotStore:
                 return False
             raise _not_published(missing[0], snapshot.leaves)
         if link := self._links.get(read.order.link):
+            if read.order.patches and not read.sends:
+                if snapshot.history is None:
+                    raise ValueError("this snapshot has no history")
+                patches = read.order.patches
+                read.changes = link.send_changes(snapshot.leaves, snapshot.history, patches)
+                self._encoding[read.order.link] = read
             leaves = {path: snapshot.leaves[path] for path in part.paths}
             read.sends.append(link.send(leaves, part, selection))
         if not link or len(read.sends) == len(selection.parts):

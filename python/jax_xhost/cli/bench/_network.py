@@ -34,6 +34,11 @@ def two_hosts(megabits: int) -> Iterator[list[Host]]:
         yield hosts
 
 
+def lift_limit() -> None:
+    """For a program on one of the two hosts: what it sends is limited no more."""
+    _run([], "tc qdisc delete dev wire root")
+
+
 @contextlib.contextmanager
 def loopback_only() -> Iterator[list[str]]:
     """A command prefix that runs a program where loopback is the only interface."""
