@@ -109,6 +109,10 @@ class Call:
     template_free: bool = False  # The receiver passes no `dsts`, but says where each leaf goes.
     awaited: bool = False  # The outcome is taken from a future.
     busy_destinations: bool = False  # The first destination array is still being computed.
+    # If set, the publisher has a history, and the destinations are the result of fetching an
+    # earlier version, in which about this share of the elements was different.
+    changed_share: float | None = None
+    is_earlier: bool = False  # It is the call for that earlier version.
 
     @property
     def receiving_job(self):

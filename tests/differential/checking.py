@@ -6,11 +6,12 @@ import jax
 import numpy as np
 
 import jax_xhost
-from differential import arguments, formulas, values
+from differential import arguments, formulas, settings, values
 from differential.calls import DEVICE_SOURCES, JOB_SIZES, PLACES, READABLE
 from differential.contract import fault_of
 from differential.leaves import leaves_of
 from harness.arrays import assert_equal, holds
+from harness.changes import reference_digest
 
 
 def check(call, outcome):
@@ -25,6 +26,7 @@ def check(call, outcome):
             _check_result(call, outcome)
         if call.way == "link":
             _check_staging(call, outcome)
+        assert not jax_xhost.stats()["repaired"], "the changes were wrong, and had to be repaired"
     if outcome.sends and not call.delete_sources:
         _check_sources(call, outcome)
 
@@ -108,6 +110,10 @@ def _check_array(call, leaf, array):
     assert jax.typeof(array).weak_type == weak, f"{path} should have weak_type={weak}"
     committed = form != "uncommitted" or call.way == "job"
     assert array.committed == committed, f"{path} should have committed={committed}"
+    if call.changed_share is not None and leaf.dtype != "key":
+        with settings.applied(call):
+            digest = jax_xhost.digest(array)
+        assert digest == {"": reference_digest(values.new_value(call, leaf))}, f"digest of {path}"
 
 
 def _check_host_leaf(path, got, expected):

@@ -324,3 +324,10 @@ def snapshot_memory(rng, call, part):
     if call.way != "fetch":
         return call
     return replace(call, snapshot_memory=rng.choice(["device", "host"]))
+
+
+@change(12)
+def changed_share(rng, call, part):
+    if call.way != "fetch":
+        return call
+    return replace(call, changed_share=rng.choice([*[None] * 5, 0, 0.04, 0.04, 0.04, 1]))

@@ -34,19 +34,32 @@ class Runner:
     def __init__(self, me, stack):
         self.me = me
         self.numbers = itertools.count(1)
-        self.publisher = stack.enter_context(jax_xhost.Publisher(f"{me.host}:0", secret=SECRET))
-        addresses = me.gather(self.publisher.address)
+        self.plain, self.with_history = self._meet(stack, history=0), self._meet(stack, history=2)
+
+    def _meet(self, stack, history):
+        """This job's publisher, and its subscriber to the other's."""
+        me = self.me
+        publisher = jax_xhost.Publisher(f"{me.host}:0", secret=SECRET, history=history)
+        addresses = me.gather(stack.enter_context(publisher).address)
         other = addresses[me.size - 1 if me.job == 0 else 0]
-        self.subscriber = stack.enter_context(jax_xhost.Subscriber(other, secret=SECRET))
+        return publisher, stack.enter_context(jax_xhost.Subscriber(other, secret=SECRET))
 
     def run(self, call):
+        dsts = None
+        if call.changed_share is not None and not (fault_of(call) or call.template_free):
+            earlier = self._run(dataclasses.replace(call, is_earlier=True))
+            dsts = formulas.unnest(earlier.result) if earlier.receives else None
+        self._run(call, dsts)
+
+    def _run(self, call, dsts=None):
         me, number = self.me, next(self.numbers)
-        outcome = Outcome(me.job == call.sending_job, me.job == call.receiving_job)
+        outcome = Outcome(me.job == call.sending_job, me.job == call.receiving_job, dsts=dsts or {})
         if self._takes_part(call, outcome):
             self._make(call, number, outcome)
             checking.check(call, outcome)
         if call.way == "fetch":
             me.barrier()  # Or the fetch might get the next call's version.
+        return outcome
 
     def _takes_part(self, call, outcome):
         if call.way != "job" or not outcome.sends:
@@ -58,7 +71,7 @@ class Runner:
     def _make(self, call, number, outcome):
         staged = call.staged[jax.process_index() if call.way == "job" else outcome.receives]
         jax_xhost.configure(staging="always" if staged else "auto")
-        if outcome.receives:
+        if outcome.receives and not outcome.dsts:
             outcome.dsts = arguments.destinations(call)
         if outcome.sends:
             outcome.sources = arguments.sources(call)
@@ -78,6 +91,7 @@ class Runner:
         written, written_axis = arguments.index_and_axis(call, "written")
         arrays = formulas.nest(outcome.sources)
         dsts = arguments.destination_tree(call, outcome.dsts) if outcome.receives else None
+        publisher, subscriber = self.plain if call.changed_share is None else self.with_history
         options = {} if call.budget is None else {"budget": call.budget}
         if outcome.sends:
             options |= arguments.conversion_options(call)
@@ -98,14 +112,14 @@ class Runner:
         elif call.way == "link":
             transfer = self.me.link.receive(dsts, index=written, axis=written_axis, **options)
         elif outcome.sends:
-            self.publisher.publish(arrays, version=number, memory=call.snapshot_memory, **options)
+            publisher.publish(arrays, version=number, memory=call.snapshot_memory, **options)
             transfer = None
         elif call.template_free:
-            transfer = self.subscriber.fetch(
+            transfer = subscriber.fetch(
                 sharding=lambda path, _: outcome.dsts[path], at_least=number, **options
             )
         else:
-            transfer = self.subscriber.fetch(
+            transfer = subscriber.fetch(
                 dsts, at_least=number, index=read, axis=read_axis, **options
             )
         arguments.spoil(call, outcome.sources, [read, written])

@@ -35,6 +35,10 @@ def source_value(call, part, decoy=False):
     if kind.form in ("text", "callable"):
         return formulas.TEXTS[part.source.text]
     numbers = _numbers(call, f"source {part.path} {decoy}", kind.shape, kind.dtype, kind.weak)
+    if call.is_earlier and not kind.weak:
+        others = _numbers(call, f"earlier {part.path} {decoy}", kind.shape, kind.dtype, False)
+        differs = np.random.default_rng(call.values).random(numbers.shape) < call.changed_share
+        numbers = np.where(differs, others, numbers)
     if kind.form == "python":
         return PYTHON_TYPES[kind.dtype](numbers)
     return numbers[()] if kind.form == "numpy scalar" else numbers

@@ -1,7 +1,8 @@
 """Arrays, transfers and links in name only, on which the rules of publishing can run.
 
 An array is a few cells. A transfer copies one cell at a time from whatever its source holds at that
-moment, so a snapshot that is overwritten while it is read gives a mixture, as a real one would.
+moment, so a snapshot that is overwritten while it is read gives a mixture, as a real one would. A
+transfer of changes is the same, but passes over the cells that its source's history does not list.
 """
 
 from jax_xhost import PeerError
@@ -10,11 +11,17 @@ from jax_xhost._publishing._protocol import _messages as m
 CELLS = 2
 
 
+def share_of(cells, numbers=range(CELLS)):
+    """What these of an array's cells add to its digest."""
+    return sum(hash((number, cells[number])) for number in numbers) % 2**64
+
+
 class Array:
     def __init__(self, value=None):
         self.cells = [value] * CELLS
         self.writable = False  # Whether a fetch that has not ended owns it.
         self.computing = self.deleted = False
+        self.stamp = None  # Of the snapshot that a fetch has filled it from.
 
     def is_ready(self):
         return not self.computing
@@ -39,7 +46,11 @@ class Destinations:
     def put_back(self, leaves):
         pass
 
-    to_lend = slots
+    def note_origin(self, stamp):
+        for array in self.arrays.values():
+            array.stamp = stamp
+
+    claimed = to_lend = slots
 
 
 class Transfer:
@@ -57,6 +68,26 @@ class Transfer:
         assert self.done(), "a loop has waited for a transfer"
         if self.failed:
             raise PeerError("the link has closed")
+
+    def carries(self, leaf, cell):
+        return True
+
+    def totals(self):
+        return tuple(share_of(array.cells) for array in self.arrays)
+
+
+class Changes(Transfer):
+    """The sending end. `changed` has the numbers of the cells that travel, for each leaf."""
+
+    def __init__(self, leaves, steps, changed):
+        super().__init__(leaves, steps)
+        self._changed = changed
+
+    def carries(self, leaf, cell):
+        return cell in self._changed[leaf]
+
+    def result(self):
+        pass
 
 
 class Link:
@@ -81,9 +112,22 @@ class Link:
     def send(self, leaves, part, selection):
         if any(array.deleted for array in leaves.values()):
             raise ValueError("it has been deleted")
-        cells = len(range(self.process.rank, CELLS, self.sources))
-        self.transfers.append(Transfer(leaves, cells * self.readers))
+        self.transfers.append(Transfer(leaves, self._steps_per_leaf()))
         return self.transfers[-1]
+
+    def send_changes(self, leaves, history, patches):
+        versions = {path: patch.versions for patch in patches for path in patch.paths}
+        assert all(len(history[path]) >= count for path, count in versions.items())
+        changed = [set().union(*history[path][:count]) for path, count in versions.items()]
+        leaves = {path: leaves[path] for path in versions}
+        self.transfers.append(Changes(leaves, self._steps_per_leaf(), changed))
+        return self.transfers[-1]
+
+    def _steps_per_leaf(self):
+        return len(range(self.process.rank, CELLS, self.sources)) * self.readers
+
+    def receive_changes(self, dsts):
+        return self.receive(dsts, None, None)
 
     def receive(self, dsts, budget, timeout):
         self.transfers.append(Transfer(dsts, CELLS))
@@ -110,7 +154,8 @@ class Link:
         elif not source.process.stopped and position < len(source.transfers):
             send = source.transfers[position]
             assert receive.arrays[leaf].writable, "an array was written after its fetch had ended"
-            receive.arrays[leaf].cells[cell] = send.arrays[leaf].cells[cell]
+            if send.carries(leaf, cell):
+                receive.arrays[leaf].cells[cell] = send.arrays[leaf].cells[cell]
             receive.moved += 1
             send.moved += 1
 

@@ -7,6 +7,9 @@ order and nothing else. A schedule has three phases:
    break, publishes fail halfway, and fetches are cancelled or time out.
 2. The mishaps end, but the trainer publishes faster than any sampler can fetch. Each must finish.
 3. Everybody rests. No link, fetch or second snapshot may be left.
+
+In half of the schedules the trainer keeps a history, and each version changes only some cells. In
+half of those, a sampler's cells are now and then spoilt between two fetches.
 """
 
 import collections
@@ -14,15 +17,19 @@ import functools
 import itertools
 import random
 
-from harness.simulated_links import Array, Destinations, Link, Network
+from harness.simulated_links import CELLS, Array, Destinations, Link, Network, share_of
 from jax_xhost._publishing._protocol import _codec
 from jax_xhost._publishing._protocol import _messages as m
+from jax_xhost._publishing._protocol._bases import Base, Split
+from jax_xhost._publishing._protocol._change_log import Finding
 from jax_xhost._publishing._protocol._coordinator import Coordinator
 from jax_xhost._publishing._protocol._fetch_leader import FetchLeader
 from jax_xhost._publishing._protocol._member import Member
 from jax_xhost._publishing._protocol._receiver import LocalFetch
 
 PATHS = ("a", "b")
+# A changed cell counts as one byte, so a leaf travels whole after four changes.
+CONTENTS = m.Contents(tuple(m.LeafSpec(path, "array", (CELLS,), "int16", 4) for path in PATHS))
 ROUTE = m.Route("here", "there", encrypt=False)
 HUNG_UP = object()  # The last thing in a connection's queue.
 STORM_STEPS, CALM_ROUNDS = 150, 400
@@ -47,7 +54,10 @@ class Process:
         if self.stopped:
             return False
         if self.orders:
-            self.member.handle(self.orders.popleft(), self.world.now)
+            if isinstance(order := self.orders.popleft(), m.Repairing):
+                assert self.world.spoils_cells, "the changes were wrong, and had to be repaired"
+                self.world.seen["repaired"] += 1
+            self.member.handle(order, self.world.now)
             return True
         return self.member.step() or (self.rank == 0 and self.job.lead())
 
@@ -114,7 +124,8 @@ class Trainer(Job):
     def __init__(self, world):
         super().__init__(world, "trainer")
         self.run_number = next(world.numbers)
-        self.leader = Coordinator(self.description, 10**6 * self.run_number)
+        self.leader = Coordinator(self.description, 10**6 * self.run_number, world.history)
+        self.cells = {path: [None] * CELLS for path in PATHS}  # Of its latest step.
         self.connections = {}
         self.serial, self.call = 0, None
 
@@ -146,13 +157,21 @@ class Trainer(Job):
         if not next(self.call, False):
             self.call = None
 
+    def publish(self):
+        self.advance_publish()
+        while self.call:
+            self.advance_publish()
+
     def _publish(self, failing):
         """As `PublishCall`."""
         world, coordinator = self.world, self.leader
         self.serial += 1
         version = (coordinator.version or 0) + 1
-        value = self.run_number, self.serial, version
+        for cells, number in itertools.product(self.cells.values(), range(CELLS)):
+            if not world.history or cells[number] is None or world.dice.random() < 0.2:
+                cells[number] = self.run_number, self.serial
         reused, kept = coordinator.begin_publish(self.serial, world.now), coordinator.kept
+        last, histories, findings = coordinator.newest, [], []
         failed = overwritten = False
         for process in self.processes:
             yield True
@@ -162,17 +181,20 @@ class Trainer(Job):
             if world.dice.random() < failing:
                 failed = True
                 continue
+            history, found = self._compare(process, last)
+            histories.append(history)
+            findings.append(found)
             if reused:
                 arrays, overwritten = member.store.leaves(reused), True
                 member.store.take(reused)
-            for array in arrays.values():
+            for path, array in arrays.items():
                 assert not world.network.is_being_sent(array), "publish would have to wait"
-                array.cells = [value] * len(array.cells)
+                array.cells = list(self.cells[path])
             if world.dice.random() < failing:
                 failed = True
                 continue
             world.compute(arrays["a"], failing)
-            member.store.put(self.serial, arrays, whole=True)
+            member.store.put(self.serial, arrays, whole=True, history=history)
             assert len(member.store.held()) <= 2
         yield True
         if failed:
@@ -180,8 +202,24 @@ class Trainer(Job):
             world.seen["failed publish"] += 1
             assert overwritten or coordinator.kept == kept, "it lost a version needlessly"
         else:
-            world.published.add(value)
-            coordinator.commit_publish(version, m.Contents(), world.now)
+            world.published[version].append({path: list(x) for path, x in self.cells.items()})
+            versions = coordinator.commit_publish(version, CONTENTS, world.now, findings)
+            for history, path in itertools.product(histories, versions):
+                del history[path][versions[path] :]
+
+    def _compare(self, process, last):
+        """As `Recorder`: the history of the cells that this process sends, and its findings."""
+        if not self.world.history:
+            return None, {}
+        store, own = process.member.store, range(process.rank, CELLS, len(self.processes))
+        history, findings = {}, {}
+        for path, cells in self.cells.items():
+            history[path], size = [], None
+            if last:
+                changed = {n for n in own if cells[n] != store.leaves(last)[path].cells[n]}
+                history[path], size = [changed, *store.history(last)[path]], len(changed)
+            findings[path] = Finding(share_of(cells, own), size)
+        return history, findings
 
 
 class Sampler(Job):
@@ -246,19 +284,33 @@ class Sampler(Job):
         wish, buffers = self.wishes[number], process.buffers[number % 2]
         arrays = {part.paths[0]: buffers[part.paths[0]] for part in wish.selection.parts}
         receiver.reclaim(arrays.values())
+        bases = self._bases(arrays)
         for array in arrays.values():
             assert not self.world.network.is_being_sent(array), "a relay writes what it lends"
-            array.writable, array.cells = True, [None] * len(array.cells)
+            if not array.stamp:
+                array.cells = [None] * CELLS
+            elif self.world.spoils_cells and self.world.dice.random() < 0.2:
+                array.cells[self.world.dice.randrange(CELLS)] = -1
+            array.writable, array.stamp = True, None
+        process.cells_before = [list(array.cells) for array in arrays.values()]
         self.world.compute(arrays["a"], 0 if calm else 0.1)
         on_end = functools.partial(self._check, process, number, arrays)
-        process.fetch = LocalFetch(number, wish, Destinations(arrays), on_end, self.world.now)
+        destinations = Destinations(arrays)
+        process.fetch = LocalFetch(number, wish, destinations, on_end, self.world.now, bases)
         receiver.begin(process.fetch)
+
+    def _bases(self, arrays):
+        """As `Provenance`. Each process has a replica of every array."""
+        split, paths = Split((1,), ((0,),) * len(self.processes)), collections.defaultdict(list)
+        for path, array in arrays.items():
+            paths[array.stamp].append(path)
+        return tuple(Base(stamp, split, (*each,), False) for stamp, each in paths.items() if stamp)
 
     def cancel(self, process):
         if (fetch := process.fetch) and not process.stopped:
             arrays = fetch.destinations.arrays.values()
             if process.member.receiver.cancel(fetch):
-                assert all(cell is None for array in arrays for cell in array.cells)
+                assert [array.cells for array in arrays] == process.cells_before
 
     def donate(self, process):
         """The arrays that it is not fetching into. Those being read just now would be copied."""
@@ -270,6 +322,8 @@ class Sampler(Job):
         world, value, wish = self.world, None, self.wishes[number]
         relayed = process.fetch.grant and process.fetch.grant.relayed
         world.seen[failure.kind if failure else "relayed" if relayed else "direct"] += 1
+        if not failure and process.fetch.patching:
+            world.seen["patched"] += 1
         process.fetch = None
         for array in arrays.values():
             array.writable = False
@@ -277,10 +331,11 @@ class Sampler(Job):
             assert failure.kind in ("cancelled", "refused", "timeout"), failure
             assert wish.timeout < 1000 or failure.kind != "timeout", failure
         else:
-            values = {cell for array in arrays.values() for cell in array.cells}
-            assert len(values) == 1, f"a fetch is not whole: {values}"
-            [value] = values
-            assert value in world.published and value[2] == version >= (wish.at_least or 0)
+            cells = {path: array.cells for path, array in arrays.items()}
+            published = any(each | cells == each for each in world.published[version])
+            assert published, f"a fetch is not whole: {cells}"
+            assert version >= (wish.at_least or 0)
+            value = version, str(cells)
         results = self.results[number]
         results[process.rank] = value
         assert len(set(results.values())) == 1, f"the processes have different results: {results}"
@@ -290,7 +345,10 @@ class Sampler(Job):
 class World:
     def __init__(self, seed):
         self.dice, self.now, self.numbers = random.Random(seed), 100.0, itertools.count(1)
-        self.network, self.published, self.computing = Network(), set(), []
+        self.network, self.computing = Network(), []
+        self.published = collections.defaultdict(list)  # By version, what each run has published.
+        self.history = self.dice.choice([0, 0, 2, 8])
+        self.spoils_cells = self.history and self.dice.random() < 0.5
         self.seen = collections.Counter()
         self._encodes = seed % 16 == 0  # It would take most of the time otherwise.
         self.trainer = Trainer(self)
@@ -323,7 +381,24 @@ class World:
                 return
         raise AssertionError("the messages never end")
 
+    def _fill_buffers(self):
+        """Every sampler fetches into both of its sets, so that the next fetches can get changes."""
+        for _ in range(2):
+            self.trainer.publish()
+            for sampler in self.samplers:
+                sampler.connect()
+                for process in sampler.processes:
+                    sampler.fetch(process, calm=True)
+            for _ in range(CALM_ROUNDS):
+                if not any(process.fetch for each in self.samplers for process in each.processes):
+                    break
+                self.deliver_all()
+                for link in self.network.readers():
+                    link.move()
+
     def storm(self):
+        if self.history:
+            self._fill_buffers()
         dice, start, mishaps = self.dice, self.now, self.dice.choice([0.02, 0.05, 0.15])
         for _ in range(STORM_STEPS):
             sampler, chance = dice.choice(self.samplers), dice.random()
@@ -387,9 +462,7 @@ class World:
                 for process in sampler.processes:
                     if process.calls < wanted:
                         sampler.fetch(process, calm=True)
-            self.trainer.advance_publish()
-            while self.trainer.call:
-                self.trainer.advance_publish()
+            self.trainer.publish()
             self.deliver_all()
             for link in self.network.readers():
                 link.move()

@@ -11,7 +11,7 @@ import pytest
 
 from harness import simulation
 from harness.spoiling import spoilt
-from jax_xhost._publishing._protocol import _codec, _grants, _snapshot_store
+from jax_xhost._publishing._protocol import _bases, _change_log, _codec, _grants, _snapshot_store
 from jax_xhost._publishing._protocol import _messages as m
 
 SCHEDULES = int(os.environ.get("JAX_XHOST_TEST_SCHEDULES", 400))
@@ -21,7 +21,8 @@ SEED = int(os.environ.get("JAX_XHOST_TEST_SEED", 0))
 def test_every_schedule_keeps_the_promises():
     seen = sum(map(simulation.run_schedule, range(SEED, SEED + SCHEDULES)), collections.Counter())
     print(dict(seen))
-    assert set(seen) == {"direct", "relayed", "cancelled", "timeout", "refused", "failed publish"}
+    mishaps = {"cancelled", "timeout", "refused", "failed publish", "repaired"}
+    assert set(seen) == {"direct", "relayed", "patched", *mishaps}
 
 
 def _favour_the_youngest_fetch(patch):
@@ -49,12 +50,25 @@ def _free_during_a_publish(patch):
     patch.setattr(_grants.Grants, "free_spare", free_at_any_time)
 
 
+def _trust_every_patch(patch):
+    patch.setattr(_bases, "spoilt_paths", lambda patches, totals: ())
+
+
+def _send_one_version_too_few(patch):
+    def shorter(base, versions, digests):
+        return _bases.Patch(base, max(versions - 1, 0), digests)
+
+    patch.setattr(_change_log, "Patch", shorter)
+
+
 @pytest.mark.parametrize(
     ("spoil", "complaint"),
     [
         (_favour_the_youngest_fetch, "never finishes"),
         (_leave_readers_on, "would have to wait|writes what it lends|not whole"),
         (_free_during_a_publish, "hold different|needlessly"),
+        (_trust_every_patch, "not whole"),
+        (_send_one_version_too_few, "had to be repaired"),
     ],
 )
 def test_the_schedules_notice_a_broken_rule(monkeypatch, spoil, complaint):

@@ -47,14 +47,15 @@ def test_a_peer_that_sends_spoilt_messages_breaks_only_its_own_fetches(trio, fau
                 with contextlib.suppress(jax_xhost.TransferError):
                     subscriber.fetch(blank(me), index=index, timeout=0.1).wait()
             with contextlib.suppress(jax_xhost.TransferError):
-                subscriber.fetch(timeout=0.1).wait()
+                weights = subscriber.fetch(timeout=0.1).result()
+                subscriber.fetch(weights, timeout=0.1).wait()  # It asks only for changes.
             jax_xhost.configure(timeout=0.1)
             with contextlib.suppress(jax_xhost.TransferError):
                 subscriber.specs()
             jax_xhost.configure(timeout=30)
 
     def body(me):
-        with meet(me) as end, captured_logs() as logs:
+        with meet(me, history=2) as end, captured_logs() as logs:
             address = me.gather(getattr(end, "address", None))[0]
             if me.job == 0:
                 publish(me, end, 1)
