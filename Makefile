@@ -15,13 +15,17 @@ COMPILE_DIR := $(abspath build/compile-$(COMPILE_JAX))
 NATIVE := CMakeLists.txt pyproject.toml $(shell find plugin -type f)
 CXX_FILES = $(shell find plugin tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 
-.PHONY: demo docs test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow test-tunix fuzz bench lint format dev clean
+.PHONY: demo docs test test-abi test-bindings test-compile test-cpp test-differential test-gpu test-install test-rdma test-slow test-tunix fuzz bench bench-changes lint format dev clean
 
 demo: $(VENV)/.built
 	$(BIN)/jax-xhost demo
 
 bench: $(VENV)/.built
 	$(BIN)/jax-xhost bench
+
+# It downloads GPT-2 and trains it for a few minutes. It needs root, for network namespaces.
+bench-changes: dev
+	PYTHONPATH=examples $(BIN)/python benchmarks/changes.py $(ARGS)
 
 dev: $(VENV)/.built $(VENV)/.tools
 

@@ -4,8 +4,9 @@
 
 The four are separate JAX jobs with different meshes. The trainer's tree is scanned and float32; a
 sampler's has a list of layers, fused, in bfloat16. Each version comes with the logits from
-converting it in one process, which the sampler's must equal. Here the trainer starts the samplers.
-On a cluster a scheduler would, each with `--connect`.
+converting it in one process, which the sampler's must equal. The trainer keeps a history, so after
+its first fetch a sampler gets only the elements that have changed. Here the trainer starts the
+samplers. On a cluster a scheduler would, each with `--connect`.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import jax_xhost
 
 TRAINER_DEVICES = 4
 SAMPLERS = {"fast": 2, "slow": 1, "killed": 1}  # With their numbers of devices.
+HISTORY = 32  # Versions. A sampler that falls further behind gets whole ones.
 FETCHES, SLOW_SECONDS = 3, 1.0
 PATIENCE = 120.0  # Seconds after which a silent trainer counts as gone.
 PROMPT = np.array([464, 3139, 286, 4881, 318])  # "The capital of France is"
@@ -37,6 +39,7 @@ def sampler(path: str, address: str, name: str) -> None:
     pointers = gpt2.pointers(weights)
     with jax_xhost.Subscriber(address, secret=os.environ["LINK_SECRET"]) as subscriber:
         for count in range(FETCHES):
+            received = jax_xhost.stats()["bytes_received"]
             fetch = subscriber.fetch((weights, np.empty(0)), at_least=version + 1, timeout=PATIENCE)
             if name == "killed" and count == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -45,8 +48,12 @@ def sampler(path: str, address: str, name: str) -> None:
             found = gpt2_trees.logits(weights, PROMPT)  # A real sampler would generate here.
             if not np.array_equal(found, expected) or gpt2.pointers(weights) != pointers:
                 sys.exit("The sampler's logits are not the trainer's, or its weights have moved")
-            best = f"token {found.argmax()} leads with {found.max():.5f}"
-            print(f"{name} sampler: version {version} has the trainer's logits; {best}", flush=True)
+            print(
+                f"{name} sampler: version {version} has the trainer's logits; token "
+                f"{found.argmax()} leads with {found.max():.5f}; "
+                f"{jax_xhost.stats()['bytes_received'] - received:,} bytes travelled",
+                flush=True,
+            )
             time.sleep(SLOW_SECONDS * (name == "slow"))
 
 
@@ -57,7 +64,8 @@ def convert(state: tuple[gpt2_trees.Tree, object]) -> tuple[gpt2_trees.Tree, obj
 
 def trainer(path: str) -> None:
     params, secret = gpt2_trees.load_for_trainer(path), secrets.token_hex(16)
-    train_step = jax.jit(lambda p: jax.tree.map(lambda w: w * 0.999, p), donate_argnums=0)
+    # In place of training. Like a step of RL, it changes 1 or 2% of the bfloat16 weights.
+    train_step = jax.jit(lambda p: jax.tree.map(lambda w: w * 0.9999, p), donate_argnums=0)
     convert_at_once = jax.jit(gpt2_trees.to_sampler)
 
     def start(name: str, devices: int) -> subprocess.Popen[bytes]:
@@ -66,7 +74,7 @@ def trainer(path: str) -> None:
             env=os.environ | {"LINK_SECRET": secret, "JAX_NUM_CPU_DEVICES": str(devices)},
         )
 
-    with jax_xhost.Publisher("127.0.0.1:0", secret=secret) as publisher:
+    with jax_xhost.Publisher("127.0.0.1:0", secret=secret, history=HISTORY) as publisher:
         jobs = {name: start(name, devices) for name, devices in SAMPLERS.items()}
         try:
             for step in itertools.count(1):

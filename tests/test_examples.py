@@ -94,6 +94,9 @@ def test_rl_sync(tiny_gpt2):
     counts = {name: len(set(found)) for name, found in versions.items()}
     assert counts == {"fast": 3, "slow": 3, "killed": 1, "restarted": 3}
     assert versions["restarted"][0] > versions["killed"][0]
+    sizes = re.findall(r"fast sampler: .* ([\d,]+) bytes travelled", done.stdout)
+    first, *later = (int(size.replace(",", "")) for size in sizes)
+    assert min(later) < first
 
 
 def test_gradients():
