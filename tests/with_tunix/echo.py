@@ -97,6 +97,14 @@ def wait_for(engine, *names):
     eventually(joined)
 
 
+def announce_early(engine):
+    """Has the samplers wait in a fetch of the next version, which is not published yet."""
+    engine._weights.version += 1
+    engine._announce()
+    engine._weights.version -= 1
+    time.sleep(1)
+
+
 def dawdle(seed):
     random = np.random.default_rng(seed)
     return lambda prompts: time.sleep(random.random() / 100)

@@ -289,11 +289,32 @@ def test_a_sampler_that_waits_for_weights_notices_that_the_trainer_has_gone(jobs
             return me.rank == 1 and serve(me, timeout=float("inf"))
         engine = make_engine(me).thing
         wait_for(engine, "s1")
-        engine._weights.version += 1  # It announces a version, and never publishes it.
-        engine._announce()
-        time.sleep(0.5)
+        echo.announce_early(engine)
         vanish(engine)
         with make_engine(me, Stamp(9), address=engine.address, timeout=20) as restarted:
+            assert stamps(restarted.generate(["1"], CONFIG)) == {9}
+
+
+def test_a_sampler_that_freezes_in_a_fetch_does_not_hold_up_closing(jobs):
+    size = 1 << 23  # More than the buffers on the way can hold.
+
+    @jobs.run
+    def _(me):
+        if me.rank:
+            model = Stamp(-1, size)
+            while me.rank == 1 and model.w[0] != 9:  # It may or may not hear of the closing.
+                serve(me, Echo("s1", model))
+            return
+        with make_engine(me, Stamp(0, size)) as engine:
+            wait_for(engine, "s1")
+            echo.announce_early(engine)
+            me.stop(1)
+            engine.update_params(nnx.state(Stamp(1, size)))
+            time.sleep(0.5)
+            elapsed = stopwatch()
+        assert elapsed() < 30  # The publisher's timeout is 60 s.
+        me.resume(1)
+        with make_engine(me, Stamp(9, size), address=engine.address) as restarted:
             assert stamps(restarted.generate(["1"], CONFIG)) == {9}
 
 

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 import qwen
 import tiny_qwen
-from echo import make_engine, serve
+from echo import announce_early, make_engine, serve
 from qwen import CONFIG, DEADLINE, MESHES, Probed
 
+import jax_xhost.tunix
 from harness import captured_logs, eventually, in_background, manual
+from harness.member import SECRET
 from test_readme import DOCS
 
 ALL = ("s1", "s2", "s3")
@@ -123,6 +125,25 @@ def test_outputs_equal_those_of_a_rollout_in_the_trainers_own_process(jobs):
             np.testing.assert_allclose(
                 engine.get_per_token_logps(*rows), local.get_per_token_logps(*rows), atol=1e-5
             )
+
+    jobs.run(body, deadline=DEADLINE)
+
+
+def test_a_rollout_serves_again_after_its_trainer_closed_during_a_fetch(jobs):
+    def body(me):
+        if me.rank == 2:
+            rollout = sampler(me)
+            for run in range(2):
+                address = me.hear(f"run {run}")
+                jax_xhost.tunix.serve(rollout, address, secret=SECRET, timeout=DEADLINE)
+        elif me.rank == 0:
+            for run in range(2):
+                model = tiny_qwen.model(tiny_qwen.mesh(1, 1), seed=run)
+                with make_engine(me, model) as engine:
+                    me.tell(f"run {run}", engine.address)
+                    (found,) = engine.generate([qwen.PROBE], CONFIG).logits
+                    np.testing.assert_array_equal(found[1], qwen.exact_logits(model))
+                    announce_early(engine)
 
     jobs.run(body, deadline=DEADLINE)
 

@@ -112,8 +112,10 @@ class _Server:
     def _sync(self, request: m.Sync, incoming: Transfer) -> None:
         try:
             self._check_tokenizer(request)
-            version = self._weights.fetch(request, incoming)
-            self._rollout.update_params(nnx.state(self._model, nnx.Param))
+            try:
+                version = self._weights.fetch(request, incoming)
+            finally:  # A fetch that fails has also used up the arrays that the rollout holds.
+                self._rollout.update_params(nnx.state(self._model, nnx.Param))
         except Exception as error:
             if isinstance(error, MismatchError):
                 error.add_note(

@@ -62,7 +62,10 @@ class WeightSource:
         self.version += 1
 
     def close(self) -> None:
-        self._opened.close()
+        """Abandons running fetches, or a frozen sampler would delay Tunix's last checkpoint."""
+        # A publisher waits for its fetches unless an exception ends its `with` block.
+        with contextlib.suppress(ConnectionAbortedError), self._opened:
+            raise ConnectionAbortedError
 
 
 def _paths_of(state: Any) -> set[str]:
