@@ -67,7 +67,7 @@ def _split(members: list[int], leaves: Sequence[Leaf]) -> list[list[int]]:
 def run_allocators(tree: Tree) -> None:
     """Runs the tree's programs and drops what they make, which compiles and loads them."""
     for allocator in allocators(tree):
-        allocator.make()
+        jax.block_until_ready(allocator.make())  # So that each is freed before the next is made.
 
 
 def allocate_like(shard: Any, size: int) -> Any:
