@@ -54,7 +54,9 @@ class Probed(VanillaRollout):
 
     def generate(self, prompts, rollout_config, **options):
         if prompts and prompts[0] == PROBE:
-            return RolloutOutput([self.name], [logits_of(self.model())], [], np.ones((1, 1)), None)
+            rows, logits = len(prompts), logits_of(self.model())
+            tokens = np.ones((rows, 1))
+            return RolloutOutput([self.name] * rows, [logits] * rows, tokens, tokens, None)
         self.batches += 1
         self._before()
         return super().generate(prompts, rollout_config, **options)
@@ -65,7 +67,7 @@ def probe(engine, names):
     answers, missing = [], set(names)
     while missing:
         output = engine.rollout.generate([PROBE] * 8 * len(names), CONFIG)
-        answers += output.logits
+        answers += output.logits[::8]  # One from each batch.
         missing -= set(output.text)
     return answers
 

@@ -1,6 +1,7 @@
 """The engine and its samplers in real processes, with a rollout that only echoes."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import itertools
 import time
@@ -235,6 +236,43 @@ def test_samplers_that_keep_failing_do_not_keep_the_trainer_waiting(jobs):
             giving_up = pytest.raises(jax_xhost.TransferError, match=r"and fails.*MismatchError")
             with make_engine(me) as engine, giving_up:
                 engine.generate(["1"], CONFIG)
+
+
+def test_samplers_that_fail_by_turns_do_not_keep_the_trainer_waiting(jobs):
+    """One is back before the other is lost, so the trainer is never without a sampler."""
+
+    @jobs.run
+    def _(me):
+        if me.rank in (1, 2):
+            rollout, deadline = Echo("s"), time.monotonic() + 60
+
+            def take_too_long(params):
+                assert time.monotonic() < deadline, "the trainer is still waiting"
+                time.sleep(1.1)
+
+            rollout.update_params = take_too_long
+            me.hear("generating")
+            time.sleep(0.5 * me.rank)
+            with contextlib.suppress(jax_xhost.TransferTimeout):  # It may not hear of the closing.
+                serve(me, rollout, timeout=8)
+        elif me.rank == 0:
+            giving_up = pytest.raises(jax_xhost.TransferError, match=r"and fails.*answer_timeout")
+            with make_engine(me, answer_timeout=1) as engine, captured_logs() as logs, giving_up:
+                me.tell("generating")
+                engine.generate(["1"], CONFIG)
+            assert sum("is lost" in line for line in logs) <= 12  # Six times for each of the two.
+
+
+def test_a_rollout_that_leaves_a_prompt_out_shifts_no_completion(jobs):
+    @jobs.run
+    def _(me):
+        if me.rank:
+            forgetful = Echo("s1", before=lambda prompts: "2" in prompts and prompts.remove("2"))
+            return me.rank == 1 and serve(me, forgetful)
+        with make_engine(me, batch_size=2) as engine:
+            with pytest.raises(RuntimeError, match=r"1 rows of \w+ for 2 prompts"):
+                engine.generate(numbers(6), CONFIG)
+            assert engine.generate(["5"], CONFIG).text == ["5 by s1"]
 
 
 def test_a_long_call_outlasts_any_number_of_samplers_that_make_progress(jobs):

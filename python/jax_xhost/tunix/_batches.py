@@ -55,6 +55,18 @@ def fields_of(output: RolloutOutput) -> dict[str, Any]:
     return fields
 
 
+def check_rows(fields: dict[str, Any], rows: slice) -> None:
+    """A batch with a row too few or too many would shift all later ones to other prompts."""
+    asked = rows.stop - rows.start
+    for name, value in fields.items():
+        unasked = value is None or (name == "logits" and not value)  # Tunix leaves those empty.
+        if not unasked and len(value) != asked:
+            raise RuntimeError(
+                f"a sampler's rollout has returned {len(value)} rows of {name} for {asked} "
+                f"prompts; it must return one for each"
+            )
+
+
 def join(batches: Sequence[dict[str, Any]], pad_id: int) -> RolloutOutput:
     """The output of all batches, in their order. It has the fields that all of them have."""
     fields: dict[str, Any] = {}

@@ -133,7 +133,8 @@ class RemoteRollout(BaseRollout):
         Raises:
             TransferTimeout: There was no sampler, and none has joined in time.
             TransferError: Samplers were lost again and again.
-            RuntimeError: A sampler's rollout has raised an error, which this one quotes.
+            RuntimeError: A sampler's rollout has raised an error, which this one quotes, or has
+                not returned one row for each prompt.
         """
         if (prompts is None) == (prompt_token_ids is None):
             raise ValueError("pass either prompts or prompt_token_ids")
@@ -141,16 +142,19 @@ class RemoteRollout(BaseRollout):
             prompts = [prompts]
         texts = None if prompts is None else [_as_text(prompt) for prompt in prompts]
         tokens = None if prompt_token_ids is None else [np.asarray(r) for r in prompt_token_ids]
-        call = next(self._calls)
+        call, batches = next(self._calls), self._cut(len(texts or tokens or ()))
         requests = [
             m.Generate(
                 prompts=texts and texts[rows],
                 prompt_token_ids=tokens and tokens[rows],
                 config=_batches.config_for_batch(rollout_config, call, rows.start),
             )
-            for rows in self._cut(len(texts or tokens or ()))
+            for rows in batches
         ]
-        return _batches.join(self._pool.run(requests), self.pad_id())
+        outputs = self._pool.run(requests)
+        for rows, fields in zip(batches, outputs, strict=True):
+            _batches.check_rows(fields, rows)
+        return _batches.join(outputs, self.pad_id())
 
     def get_per_token_logps(
         self, prompt_tokens: jax.Array, completion_tokens: jax.Array
@@ -162,8 +166,11 @@ class RemoteRollout(BaseRollout):
             completion_tokens: A row for each sequence, padded on the right.
         """
         prompts, completions = np.asarray(prompt_tokens), np.asarray(completion_tokens)
-        requests = [m.Score(prompts[rows], completions[rows]) for rows in self._cut(len(prompts))]
-        return jnp.asarray(np.concatenate(self._pool.run(requests)))
+        batches = self._cut(len(prompts))
+        outputs = self._pool.run([m.Score(prompts[rows], completions[rows]) for rows in batches])
+        for rows, logps in zip(batches, outputs, strict=True):
+            _batches.check_rows({"log-probabilities": logps}, rows)
+        return jnp.asarray(np.concatenate(outputs))
 
     def update_params(self, params: Any, filter_types: Any = None) -> None:
         """Publishes new weights, and returns without waiting for the samplers to fetch them.
@@ -202,7 +209,7 @@ class RemoteRollout(BaseRollout):
         if not rows:
             raise ValueError("there are no prompts; pass at least one")
         size = self._batch_size or math.ceil(rows / max(self._pool.count(), 1))
-        return [slice(start, start + size) for start in range(0, rows, size)]
+        return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
 
 
 def _as_text(prompt: object) -> str:

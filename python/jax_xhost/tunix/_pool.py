@@ -47,7 +47,10 @@ class SamplerPool:
         self._queue: collections.deque[_Task] = collections.deque()
         self._running: dict[RemoteSampler, _Task] = {}
         self._sync: m.Sync | None = None
-        self._outages = 0  # How often the last sampler has been lost since a request was answered.
+        # An outage is the loss of all the samplers that there were at the previous one, whether or
+        # not others have joined meanwhile. They are counted from the last answer to a request.
+        self._outages = 0
+        self._survivors: set[RemoteSampler] = set()
         self._last_loss = ""
         self._closed = False
 
@@ -139,7 +142,7 @@ class SamplerPool:
         answer, task = sampler.take_answer(), self._running.pop(sampler, None)
         if task is not None:
             self._outages = 0
-        if task is None and answer.error is None:
+        if task is None and isinstance(answer.value, int):
             sampler.version = answer.value
         elif task is None:
             self._drop(sampler, f"it could not take the weights: {answer.error}", at_work=False)
@@ -154,8 +157,10 @@ class SamplerPool:
     def _drop(self, sampler: RemoteSampler, reason: str, at_work: bool) -> None:
         self._samplers.remove(sampler)
         sampler.close()
-        if not self._samplers:
+        self._survivors.discard(sampler)
+        if not self._survivors:
             self._outages += 1
+            self._survivors = set(self._samplers)
         self._last_loss = f"the sampler {sampler.name} is lost: {reason}"
         task = self._running.pop(sampler, None)
         if task is None or task.outcome.cancelled():

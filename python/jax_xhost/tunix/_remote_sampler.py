@@ -86,9 +86,11 @@ class RemoteSampler:
             answer = m.decode(data)
         except ValueError as error:
             return m.Answer(error=str(error))
+        if not isinstance(answer, m.Answer):
+            return m.Answer(error="it sent a request in place of an answer")
         if answer.error is None:
             return m.Answer(answer.value)
-        text = answer.error[:_MAX_ERROR_LENGTH]
+        text = str(answer.error)[:_MAX_ERROR_LENGTH]
         return m.Answer(error="".join(c if c.isprintable() else " " for c in text))
 
     def close(self) -> None:

@@ -49,7 +49,7 @@ def serve(
         TransferTimeout: No trainer has admitted it in time.
         PeerError: The trainer's secret differs.
         MismatchError: The model's parameters differ from the trainer's in path, shape or dtype.
-        ValueError: Its tokenizer differs from the trainer's, or only the trainer uses LoRA.
+        ValueError: Its pad or eos token differs from the trainer's, or only the trainer uses LoRA.
     """
     check_seconds("idle_timeout", idle_timeout)
     if not isinstance(rollout, BaseRollout) or not isinstance(model := rollout.model(), nnx.Module):
