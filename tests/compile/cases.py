@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_xhost
 from conformance.test_values import DTYPES as NARROWER_THAN_64_BITS
 from harness import MIB, assert_equal, over, pointers
 from harness.arrays import place, scattered, small_numbers
+from harness.changes import changed
 from harness.publishing import meet
 
 DTYPES = [*NARROWER_THAN_64_BITS, "int64", "uint64", "float64", "complex128"]
@@ -113,3 +115,23 @@ def test_snapshots_of_a_conversion(pair, memory):
             result = end.fetch(me.spec(values, 1), at_least=3).result()
             assert_equal(result, convert(values))
             me.tell("fetched")
+
+
+@over("link-nccl")
+@pytest.mark.parametrize("memory", ["device", "host"])
+def test_changes_and_digests(pair, memory):
+    @pair.run
+    def _(me):
+        values = tree_of(DTYPES) | {"large": tree_of(["bfloat16"], (3001, 5001))["bfloat16"]}
+        values |= {f"alike {i}": values["bfloat16"] for i in range(7)}  # These share a program.
+        with jax.enable_x64(True), meet(me, history=1) as end:
+            weights = me.zeros_like(values, 1)
+            for version in 1, 2:
+                values = {name: changed(x, 0.01, version) for name, x in values.items()}
+                if me.job == 0:
+                    end.publish(me.array(values, 0), version=version, memory=memory)
+                else:
+                    weights = end.fetch(weights, at_least=version).result()
+                    assert_equal(weights, values)
+                    assert jax_xhost.digest(weights) == jax_xhost.digest(values)
+                me.barrier()

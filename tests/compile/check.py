@@ -27,6 +27,7 @@ _CONFORMANCE = {
 }
 # XLA keeps indices and loop counters among the temporaries, and rounds each up.
 _SLACK = 64 << 10
+_DIGEST_TERMS = 33 << 20  # As docs/changes.md states it.
 
 
 def capture_programs(folder):
@@ -72,6 +73,8 @@ def allowed_temporaries(program):
     has_destinations = any(x.donated for x in program.arguments)
     moved = [x for x in program.arguments if not x.donated] if has_destinations else program.results
     allowed = _SLACK + 2 * sum(map(computed_size, moved))
+    if "jax_xhost_digest" in program.name:
+        allowed += min(8 * sum(x.elements for x in program.arguments), _DIGEST_TERMS)
     if re.search(r"stablehlo\.(dynamic_slice|dynamic_update_slice|gather|scatter)", program.text):
         narrow = [x for x in program.arguments if x.bits < 8]
         allowed += sum(computed_size(x) + x.on_host * x.elements * x.bits // 8 for x in narrow)
@@ -110,6 +113,12 @@ def test_every_dtype_was_captured(programs, on_host, donated):
     found = [(x, p) for x, p in operands if (x.on_host, x.donated) == (on_host, donated)]
     assert {x.dtype for x, _ in found} >= set(cases.DTYPES)
     assert not on_host or all("pinned_host" in program.text for _, program in found)
+
+
+@pytest.mark.parametrize("name", ["digest", "compare", "read_changes", "write_changes"])
+def test_the_programs_for_changes_were_captured_for_every_dtype(programs, name):
+    found = {x.dtype for p in programs if f"jax_xhost_{name}" in p.name for x in p.arguments}
+    assert found >= set(cases.DTYPES)
 
 
 def test_every_program_compiles_in_place_and_within_its_temporaries(programs):

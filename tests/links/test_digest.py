@@ -10,6 +10,7 @@ import jax_xhost
 from conformance.test_values import DTYPES
 from harness import holds, out_of_memory, over, pattern
 from harness.changes import changed, reference_digest
+from jax_xhost._publishing._changes import _programs
 
 WIDE = ["int64", "uint64", "float64", "complex128"]
 EVERY_WAY = ("shm", "staged", "nccl")  # By C++, by XLA programs, and on the simulated GPU.
@@ -88,6 +89,18 @@ def test_sharding_layout_and_kind_of_memory_make_no_difference(pair):
     assert pair.run(body) == [[reference_digest(values)] * 11] * 2
 
 
+@over("staged")
+def test_shards_that_are_summed_in_slabs_follow_the_definition(pair):
+    values = [pattern((2, 1001), jnp.int4), pattern((2, 23, 30), np.complex64), pattern(2002)]
+
+    def body(me):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_programs, "SLAB_ELEMENTS", 100)
+            return list(jax_xhost.digest(me.array(values, me.sharding([0, 1], ("x",)))).values())
+
+    assert pair.run(body) == [list(map(reference_digest, values))] * 2
+
+
 @pytest.mark.parametrize("dtype", ["int4", "uint8", "bfloat16", "float32", "complex128"])
 def test_every_small_difference_shows(dtype):
     values = pattern((4, 1024), jnp.dtype(dtype))
@@ -129,3 +142,13 @@ def test_wrong_calls_are_explained(pair):
             jax_xhost.digest(deleted)
         with pytest.raises(RuntimeError, match="memory"):
             jax_xhost.digest(out_of_memory(me.array(pattern(8, np.float32), me.rank)))
+
+
+@over("shm")
+def test_processes_that_pass_different_trees_are_told_so(pair):
+    @pair.run
+    def _(me):
+        with pytest.raises(jax_xhost.MismatchError, match="digests"):
+            jax_xhost.digest(me.array(pattern(4 + 4 * me.rank), me.sharding([0, 1], ("x",))))
+        me.barrier()
+        me.start_afresh()

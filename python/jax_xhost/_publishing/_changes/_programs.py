@@ -26,13 +26,18 @@ _MAX_BATCH = 16
 # One launch reads or writes this share of a shard's elements. With more changes it is launched
 # again, and with fewer it moves padding.
 _SHARE, _MIN_CAPACITY = 32, 256
+# A compiler may store the digest's terms, 8 bytes each, before it adds them. So a shard is
+# summed in slabs of about this size. Smaller ones take more launches.
+SLAB_ELEMENTS = 1 << 22
 _GROUP = 1024  # As the digest defines it.
 
 
 class Shard(Protocol):
     array: Any
     leaf: Leaf
-    corner: tuple[int, ...]
+
+    @property
+    def corner(self) -> tuple[int, ...]: ...
 
 
 def sum_terms(shards: Sequence[Shard]) -> list[Any]:
@@ -152,6 +157,18 @@ def _mix(x: Any) -> Any:
     return x ^ x >> 31
 
 
+def _terms(x: Any, numbering: Any) -> Any:
+    positions = numbering[0]
+    for axis in range(x.ndim):
+        positions += lax.broadcasted_iota(jnp.uint64, x.shape, axis) * numbering[1 + axis]
+    keys = (_mix(_GROUP + positions // _GROUP) | 1) * (_mix(positions % _GROUP) | 1)
+    numbers = jnp.uint64(0)
+    for word in _words(x):
+        numbers ^= word.astype(jnp.uint64)
+        numbers = _mix(numbers) if word.itemsize > 2 else numbers
+    return keys * numbers
+
+
 def _coordinates(positions: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
     """Unlike `jnp.unravel_index`, it leaves a position that is outside the shard so."""
     coordinates = []
@@ -165,18 +182,30 @@ def _coordinates(positions: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _sum_program(shape: tuple[int, ...], dtype: Any, device: Any, where: Any) -> Any:
     def of_shard(shard: Any, numbering: Any) -> Any:
-        positions = numbering[0]
-        for axis in range(len(shape)):
-            positions += lax.broadcasted_iota(jnp.uint64, shape, axis) * numbering[1 + axis]
-        keys = (_mix(_GROUP + positions // _GROUP) | 1) * (_mix(positions % _GROUP) | 1)
-        numbers = jnp.uint64(0)
-        for word in _words(shard):
-            numbers ^= word.astype(jnp.uint64)
-            numbers = _mix(numbers) if word.itemsize > 2 else numbers
-        return jnp.sum(keys * numbers)
+        if (slabs := -(-shard.size // SLAB_ELEMENTS)) <= 1:
+            return jnp.sum(_terms(shard, numbering))
+        axis = max(range(len(shape)), key=lambda axis: min(shape[axis], 8 * slabs))
+        thickness, work = max(shape[axis] // slabs, 1), _boxes.widened(shard, False)
+
+        def add_slab(number: Any, total: Any) -> Any:
+            """The last is moved back to fit, and its overlap with the one before is left out."""
+            start = jnp.minimum(number * thickness, shape[axis] - thickness)
+            slab = lax.dynamic_slice_in_dim(work, start, thickness, axis)
+            moved = numbering.at[0].add(start.astype(jnp.uint64) * numbering[1 + axis])
+            is_new = (
+                start + lax.broadcasted_iota(start.dtype, slab.shape, axis) >= number * thickness
+            )
+            return total + jnp.sum(_terms(slab, moved), where=is_new)
+
+        return lax.fori_loop(0, -(-shape[axis] // thickness), add_slab, jnp.uint64(0))
 
     def jax_xhost_digest(shards: list[Any], numberings: Any) -> list[Any]:
-        return [of_shard(shard, numberings[i]) for i, shard in enumerate(shards)]
+        sums: list[Any] = []
+        for i, shard in enumerate(shards):
+            # One after another, or the terms of all might be stored at once.
+            numbering, sums = lax.optimization_barrier((numberings[i], sums))
+            sums.append(of_shard(shard, numbering))
+        return sums
 
     return _packing.jit_for(jax_xhost_digest, device)
 
