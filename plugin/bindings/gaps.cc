@@ -50,8 +50,9 @@ class GapWriter {
     uint64_t* out = positions_ + waiting_;
     waiting_ += std::popcount(word);
     // Taking a few too many costs less than a branch for each bit, which cannot be predicted.
+    constexpr uint64_t kTop = uint64_t{1} << 63;  // Counting the zeros of 0 would be a branch too.
     do {
-      for (int i = 0; i < 4; ++i, word &= word - 1) *out++ = first + std::countr_zero(word);
+      for (int i = 0; i < 4; ++i, word &= word - 1) *out++ = first + std::countr_zero(word | kTop);
     } while (word);
     if (waiting_ >= kBatch) Flush();
   }

@@ -49,7 +49,8 @@ test_bindings() {
   launch env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
     PYTHONPATH="$site:$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" \
     "$(realpath "$python")" -m pytest -q -k "not tcp and not nccl" \
-    tests/conformance/test_{prepared,threads}.py tests/faults/test_interruptions.py tests/links/test_calls.py
+    tests/conformance/test_{prepared,threads}.py tests/faults/test_interruptions.py \
+    tests/links/test_{calls,changes_codec}.py
 }
 
 usage() {

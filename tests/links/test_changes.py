@@ -202,6 +202,23 @@ def test_the_result_of_a_fetch_without_a_template_takes_changes(trio):
             assert both.moved < 2 * SIZE / 50
 
 
+@over("link", "link-nccl")
+def test_destinations_in_host_memory_get_every_version(pair):
+    @pair.run
+    def _(me):
+        with Lockstep(me) as both:
+            both.publish()
+            if not both.trains:
+                first, second = (both.end.fetch(sharding="host").result() for _ in range(2))
+                assert all(first[x].tobytes() == second[x].tobytes() for x in FIRST)
+            me.barrier()
+            pinned = spread(me).with_memory_kind("pinned_host")
+            weights = None if both.trains else jax.device_put(both.blank(), pinned)
+            for _ in range(3):
+                both.step()
+                weights = both.fetch(weights)
+
+
 def test_every_other_destination_travels_whole(pair):
     @pair.run
     def _(me):

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from harness import pattern
+from harness.changes import changed, reference_digest
 from jax_xhost import _native
 from jax_xhost._publishing._changes import _codec, _shards
 from jax_xhost._publishing._changes._shards import Box
@@ -64,6 +66,13 @@ def test_gaps_that_are_wrong_are_refused(gaps, complaint):
         _codec.positions_of(np.array(gaps, np.uint8), 1, box)
 
 
+def test_changes_to_an_empty_leaf_are_refused():
+    [leaf] = describe(array := jnp.zeros((0, 3)), "arrays").side.leaves
+    piece = _codec.Piece(0, (0, 0), (1, 1), np.zeros(1, np.uint8), np.ones(1, np.uint32))
+    with pytest.raises(ProtocolError, match="not here"):
+        _codec.locate(piece, _shards.shards_of(leaf, array))
+
+
 def spoil(data, dice):
     at, size = dice.randrange(len(data)), dice.choice([1, 1, 8])
     odd = dice.choice([0, 1, 255, 2**31, 2**63, 2**64 - 1, data[at] + 1, dice.getrandbits(64)])
@@ -99,3 +108,22 @@ def test_spoilt_changes_are_refused_or_lie_inside_their_shards():
             outcomes["refused"] += 1
     print(dict(outcomes))
     assert min(outcomes["accepted"], outcomes["refused"]) > MESSAGES // 20
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64", "complex128"])
+def test_the_boxes_of_an_array_are_compared_exactly_and_add_up_to_its_digest(dtype):
+    dice, shape = random.Random(SEED), (7, 3, 1500)
+    extremes = [np.full(shape, 0, dtype), np.full(shape, -1).astype(dtype)]
+    for after in [*extremes, *(pattern(shape, dtype, seed) for seed in range(6))]:
+        before, axis = changed(after, dice.choice([0, 0.02, 1]), seed=1), dice.randrange(3)
+        cut, total = dice.randint(0, shape[axis]), 0
+        for start, stop in (0, cut), (cut, shape[axis]):
+            new, old = (x.take(range(start, stop), axis) for x in (after, before))
+            box = Box(shape, tuple(start * (each == axis) for each in range(3)), new.shape)
+            new, old = _shards.bytes_of(new), _shards.bytes_of(old)
+            expected = mask_of((new != old).reshape(-1, after.itemsize).any(axis=1))
+            mask = np.ones_like(expected)
+            total += _native.sum_terms_and_compare(new, box, old, mask)
+            assert np.array_equal(mask, expected)
+        start = reference_digest(after[:0], "the same start")
+        assert (start + total) % 2**64 == reference_digest(after, "the same start")

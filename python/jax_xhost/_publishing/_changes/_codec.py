@@ -11,9 +11,10 @@ of the subscriber a size and then, unless that is 0, so many bytes of pieces. A 
 """
 
 import math
+import operator
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +27,9 @@ from jax_xhost._runtime._session import Session
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints
 
-_Item = TypeVar("_Item")
-
 # More parts overlap more of the work. Each costs two transfers for each pair of processes.
 _MAX_PARTS = 8
+_WORK_PER_LEAF = 1 << 18  # However small a leaf is, it takes as long as so many elements.
 _COUNTS = struct.Struct("<3Q")
 SIZE_TYPE = np.dtype("<u8")
 
@@ -44,9 +44,19 @@ class Piece(NamedTuple):
     values: NDArray[Any]
 
 
-def in_parts(leaves: Sequence[_Item]) -> list[Sequence[_Item]]:
-    total, count = len(leaves), min(len(leaves), _MAX_PARTS)
-    return [leaves[total * part // count : total * (part + 1) // count] for part in range(count)]
+def in_parts(arrays: dict[str, Any]) -> list[list[str]]:
+    """The paths of each part. The largest come first, so that none is left to work on alone."""
+    work = {path: math.prod(array.shape) + _WORK_PER_LEAF for path, array in arrays.items()}
+    enough = sum(work.values()) / _MAX_PARTS
+    parts: list[list[str]] = []
+    filled = enough
+    for path in sorted(work, key=lambda path: -work[path]):
+        if filled >= enough:
+            parts.append([])
+            filled = 0
+        parts[-1].append(path)
+        filled += work[path]
+    return parts
 
 
 def channels_for(session: Session, part: int) -> RawChannels:
@@ -96,16 +106,15 @@ def decode(data: NDArray[np.uint8], leaves: Sequence[Leaf]) -> Iterator[Piece]:
 
 def locate(piece: Piece, shards: Sequence[Shard]) -> tuple[list[Shard], Ints]:
     """The replicas that a piece is for, and its positions in them. Raises only `ProtocolError`."""
-    if shards:
-        shape = shards[0].leaf.shard_shape
-        inside = tuple(at % n for at, n in zip(piece.corner, shape, strict=True))
-        corner = tuple(at - offset for at, offset in zip(piece.corner, inside, strict=True))
-        shards = [shard for shard in shards if shard.corner == corner]
-    if not shards:
+    for shard in shards:
+        shape, inside = shard.leaf.shard_shape, tuple(map(operator.sub, piece.corner, shard.corner))
+        if all(0 <= at < length for at, length in zip(inside, shape, strict=True)):
+            break
+    else:
         raise ProtocolError("changes to a shard that is not here")
     try:
-        box = Box(shape, inside, piece.extents)
-        return list(shards), positions_of(piece.gaps, len(piece.values), box)
+        positions = positions_of(piece.gaps, len(piece.values), Box(shape, inside, piece.extents))
+        return [each for each in shards if each.tile == shard.tile], positions
     except ValueError as error:
         raise ProtocolError(str(error)) from None
 

@@ -158,13 +158,22 @@ class Recorder:
 
     def _compare(self, pairs: list[_Pair]) -> list[_Compared]:
         on_devices = [
-            pair for pair in pairs if not any(x and _shards.host_reads(x.leaf) for x in pair)
+            pair
+            for pair in pairs
+            if not _shards.host_reads(pair.shard.leaf)
+            and not (pair.before and _shards.host_reads(pair.before.leaf))
         ]
         sums = _programs.sum_terms([pair.shard for pair in on_devices])
         both = [(shard, before.array) for shard, before in on_devices if before]
         masks = _programs.compare([shard for shard, _ in both], [array for _, array in both])
         terms_of = dict(zip(on_devices, sums, strict=True))
         mask_of = dict(zip((shard for shard, _ in both), masks, strict=True))
+        viewers = {
+            each: _shards.viewer(each)
+            for pair in pairs
+            if pair.before and pair not in terms_of
+            for each in (pair.shard, pair.before)
+        }
 
         def finish(pair: _Pair) -> _Compared:
             shard, before = pair
@@ -174,7 +183,9 @@ class Recorder:
             if pair in terms_of:
                 terms, mask = _shards.as_integer(terms_of[pair]), _shards.as_mask(mask_of[shard])
             else:
-                terms, mask = _shards.compare_on_host(shard, before)
+                # No view may outlast this call, or the memory could not be donated.
+                new, old = viewers.pop(shard)(), viewers.pop(before)()
+                terms, mask = _shards.compare_on_host(shard, new, old)
             return _Compared(terms, Step.of(mask, shard.leaf))
 
         largest_first = sorted(pairs, key=lambda pair: -_shards.mask_words(pair.shard.leaf))

@@ -48,11 +48,12 @@ class Patcher:
         self._stopped = False
         self._failure: Callable[[], Exception] | None = None  # Makes the error to raise.
         self._parts = []
-        for number, members in enumerate(_codec.in_parts(self._order)):
+        for number, paths in enumerate(_codec.in_parts(dsts)):
+            members = [number_of[path] for path in paths]
             channels = _codec.channels_for(session, number)
             sizes = {rank: channels.receive(rank, _codec.SIZE_TYPE.itemsize) for rank in sources}
             leaves = [self._tree.side.leaves[i] for i in members]
-            self._parts.append(_Part(list(members), leaves, channels, sizes))
+            self._parts.append(_Part(members, leaves, channels, sizes))
         self._arriving = self._parts.copy()
         self._unread = [each for part in self._parts for each in part.sizes.values()]
         self._read_bytes = 0  # Of the transfers that are no longer among those.

@@ -56,9 +56,11 @@ class ChangeSender:
         self._stopped = False
         self._reading = threading.RLock()  # Held while the host reads a shard, which pins it.
         self._error: Exception | None = None
-        parts = _codec.in_parts([(path, patch) for patch in patches for path in patch.paths])
+        patch_of = {path: patch for patch in patches for path in patch.paths}
+        parts = _codec.in_parts({path: leaves[path] for path in patch_of})
         self._unsent = set(range(len(parts)))
-        for number, part in enumerate(parts):
+        for number, paths in enumerate(parts):
+            part = [(path, patch_of[path]) for path in paths]
             session.workers.submit(functools.partial(next, self._task(number, part), None))
 
     def done(self) -> bool:

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -45,11 +45,11 @@ class Shard:
     leaf: Leaf
     device: int  # Its id in the leaf's tiling.
     tile: int  # Its number there.
-    corner: tuple[int, ...]  # In the leaf.
+    box: Box  # In the leaf.
 
     @property
-    def box(self) -> Box:
-        return Box(self.leaf.shape, self.corner, self.leaf.shard_shape)
+    def corner(self) -> tuple[int, ...]:
+        return self.box.corner
 
 
 def shards_of(leaf: Leaf, plain: Any) -> list[Shard]:
@@ -59,14 +59,14 @@ def shards_of(leaf: Leaf, plain: Any) -> list[Shard]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _places(leaf: Leaf) -> list[tuple[int, int, tuple[int, ...]]]:
+def _places(leaf: Leaf) -> list[tuple[int, int, Box]]:
     places = []
     for index in leaf.devices:
         device = jax.process_index() << _abi.PROCESS_SHIFT | index
         tile = _tiles_by_device(leaf.tiling)[device]
         along = np.unravel_index(tile, leaf.tiling.grid)
         corner = tuple(int(at) * n for at, n in zip(along, leaf.shard_shape, strict=True))
-        places.append((device, tile, corner))
+        places.append((device, tile, Box(leaf.shape, corner, leaf.shard_shape)))
     return places
 
 
@@ -75,6 +75,7 @@ def _tiles_by_device(tiling: Tiling) -> dict[int, int]:
     return {device: tile for tile, holders in enumerate(tiling.holders) for device in holders}
 
 
+@functools.lru_cache(maxsize=4096)
 def value_type(leaf: Leaf) -> np.dtype[Any]:
     """An element that is narrower than a byte gets a whole one."""
     return np.dtype("V16" if leaf.bits == 128 else f"u{max(leaf.bits // 8, 1)}")
@@ -113,9 +114,14 @@ def bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
 def _view(shard: Shard) -> NDArray[np.uint8]:
     """It waits for the shard. While the result lives, donating the shard may copy or fail."""
     if _lies_plainly(shard.leaf):
-        return bytes_of(_compat.view_on_host(shard.array))
+        return _view_in_place(shard)
     with _compat.plain_context():  # NumPy's array is cached in the handle, and ends with it.
         return bytes_of(np.asarray(_compat.new_handle(shard.array)))
+
+
+def _view_in_place(shard: Shard) -> NDArray[np.uint8]:
+    data: NDArray[np.uint8] = _compat.view_on_host(shard.array).ravel().view(np.uint8)
+    return data
 
 
 def _by_program(shards: Sequence[Shard]) -> list[int]:
@@ -136,10 +142,24 @@ def as_integer(result: Any) -> int:
     return result if isinstance(result, int) else int(_on_host(result))
 
 
-def compare_on_host(shard: Shard, before: Shard) -> tuple[int, Mask]:
-    """The sum of the shard's terms, and which of its elements differ from those before."""
+def viewer(shard: Shard) -> Callable[[], NDArray[np.uint8]]:
+    """A function that gives the shard's bytes to any thread.
+
+    A view that copies nothing is taken now, since doing so among other threads is several times
+    as slow. A copy is made only when it is needed, since all at once might not fit.
+    """
+    if not _lies_plainly(shard.leaf):
+        return functools.partial(_view, shard)
+    view = _view_in_place(shard)
+    return lambda: view
+
+
+def compare_on_host(
+    shard: Shard, data: NDArray[np.uint8], before: NDArray[np.uint8]
+) -> tuple[int, Mask]:
+    """From a shard's bytes, the sum of its terms and which elements differ from those before."""
     mask = np.empty(mask_words(shard.leaf), np.uint64)
-    return _native.sum_terms_and_compare(_view(shard), shard.box, _view(before), mask), mask
+    return _native.sum_terms_and_compare(data, shard.box, before, mask), mask
 
 
 def mask_words(leaf: Leaf) -> int:
