@@ -106,6 +106,11 @@ def _by_columns(weights: Any) -> Any:
     return jax.block_until_ready(jax.device_put(weights, places))
 
 
+def _joined(weights: Tree) -> Any:
+    flat = np.concatenate([np.array(x).ravel() for x in jax.tree.leaves(weights)])
+    return flat[: flat.size - flat.size % jax.device_count()]
+
+
 class Trainer:
     def __init__(self, args: argparse.Namespace, secret: str, stack: contextlib.ExitStack) -> None:
         self._args, self._numbers = args, itertools.count()
@@ -144,6 +149,8 @@ class Trainer:
         self._time_fetches("Every element changes, with no limit", dense * rounds, ONE_BEHIND)
         self._link.send("")
         self._time_publishing("Publishing the last step", sparse, 2 * rounds)
+        joined = [_by_columns({"all": _joined(weights)}) for weights in sparse]
+        self._time_publishing("Publishing the same elements as one leaf", joined, 2 * rounds)
         self._time_publishing("Publishing when every element changes", dense, 2 * rounds)
         jax_xhost.digest(inverted)
         start = time.perf_counter()
@@ -171,7 +178,7 @@ class Trainer:
                 f"  {name:<17} {1e3 * seconds:6.0f} ms ({1e3 * min(times):.0f} to "
                 f"{1e3 * max(times):.0f}), {whole_seconds / seconds:5.2f} times as fast; "
                 f"{size / 1e6:6.2f} MB, 1/{whole_size / size:.1f} "
-                f"(at most 1/{whole_size / max(sizes):.1f})"
+                f"(at worst 1/{whole_size / max(sizes):.1f})"
             )
         return float(medians[names[0]][0])
 
