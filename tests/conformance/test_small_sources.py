@@ -1,5 +1,6 @@
 """Inside a job, small CPU sources are read during their call instead of being borrowed."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -75,3 +76,20 @@ def test_a_sender_far_ahead_of_its_receiver_keeps_the_memory_of_both_flat(pair, 
                 dst = me.transfer(src, dst)
             assert_equal(dst, values)
         jax_xhost.synchronize()
+
+
+@over("shm")
+def test_a_large_float64_source_is_borrowed_like_any_other(pair):
+    @pair.run
+    def _(me):
+        me.greet()
+        values = pattern(LIMIT, np.float64)
+        with jax.enable_x64(True):
+            src, dst = me.array(values, 0), me.zeros_like(values, 1)
+            if me.rank == 1:
+                me.hear("donated")
+                return assert_equal(me.transfer(src, dst), values)
+            before, transfer = pointers(src), me.start(src, dst)
+            assert pointers(increment(src).block_until_ready()) != before
+            me.tell("donated")
+            transfer.wait()

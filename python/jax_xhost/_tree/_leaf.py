@@ -48,7 +48,7 @@ class Leaf:
     @property
     def borrowable(self) -> bool:
         """Whether DLPack, which is how a source is kept intact, takes its type."""
-        return self.bits >= 8 and not self.dtype.startswith("float6")
+        return self.bits >= 8 and not self.dtype.startswith("float6_")
 
     def axis(self, axis: int) -> int | None:
         return axis % self.ndim if -self.ndim <= axis < self.ndim else None
