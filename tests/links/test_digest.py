@@ -44,7 +44,9 @@ def test_keys_and_host_leaves_follow_the_definition_and_callables_are_left_out()
     keys, table = jax.random.split(jax.random.key(1), 3), pattern((3, 5), np.float64)
     tree = {"keys": keys, "table": table, "swapped": table.astype(">f8"), "columns": table.T}
     tree |= {"half": np.float16(2), "int": -255, "float": -0.0, "bool": True, "text": "é"}
+    tree |= {"letters": np.array([b"a", b"b"])}
     assert jax_xhost.digest(tree | {"bytes": b"\0a", "function": abs}) == {
+        "letters": of_bytes(b"ab", "|S1 2"),
         "keys": reference_digest(np.asarray(jax.random.key_data(keys)), "key<fry> 3"),
         "table": reference_digest(table),
         "swapped": reference_digest(table),
@@ -152,3 +154,30 @@ def test_processes_that_pass_different_trees_are_told_so(pair):
             jax_xhost.digest(me.array(pattern(4 + 4 * me.rank), me.sharding([0, 1], ("x",))))
         me.barrier()
         me.start_afresh()
+
+
+@over("shm")
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_call_that_fails_in_one_process_is_not_paired_with_its_next(pair, failing):
+    @pair.run
+    def _(me):
+        sharding = me.sharding([0, 1], ("x",))
+        old, new = (me.array(pattern(8, seed=seed), sharding) for seed in (0, 1))
+        if me.rank == failing:
+            old.delete()
+            with pytest.raises(ValueError, match="deleted"):
+                jax_xhost.digest(old)
+        with pytest.raises(jax_xhost.TransferError, match="deleted"):
+            jax_xhost.digest(new if me.rank == failing else old)
+        me.barrier()
+        me.start_afresh()
+
+
+@over("shm")
+def test_a_call_that_fails_in_all_processes_spoils_nothing(pair):
+    @pair.run
+    def _(me):
+        array = me.array(pattern(8), me.sharding([0, 1], ("x",)))
+        with pytest.raises(TypeError, match="'a'"):
+            jax_xhost.digest({"a": object(), "b": array})
+        assert jax_xhost.digest(array) == {"": reference_digest(pattern(8))}

@@ -87,7 +87,8 @@ class PublishCall:
             # Process 0's last word may still be on its way, and the memory is needed now.
             loop.member.keep(m.Keep(kept, self._serial - 1))
             if self._comparers:
-                arrays, history = (store.leaves(last), store.history(last)) if last else ({}, {})
+                held = last in store.held()  # Not if there is none, or the publisher has ended.
+                arrays, history = (store.leaves(last), store.history(last)) if held else ({}, {})
                 self._recorder = Recorder(arrays, history, self._comparers)
             return dict(store.leaves(reused)) if reused in store.held() else {}
 

@@ -17,6 +17,7 @@ from jax_xhost._publishing._changes import _shards
 from jax_xhost._publishing._changes._shards import Box, Shard
 from jax_xhost._runtime import _lifecycle
 from jax_xhost._runtime._raw_bytes import RawChannels
+from jax_xhost._runtime._turn import Turn
 from jax_xhost._tree import _host, _trees
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._leaf import Leaf, Side, subset
@@ -29,13 +30,28 @@ def digest(tree: Any) -> dict[str, int]:
 
     Sharding, layout and platform make no difference, so two jobs can compare their weights by it.
     It guards against accidents, not forgery, and is the same in every release. It waits for the
-    arrays' values and, if they span several processes, for each of those to call it too.
+    arrays' values and, if they span several processes, for each of those to call it too. If
+    it raises in only some of them, the others get a `TransferError`, as do their later calls until
+    `shutdown()`.
 
     Args:
         tree: An array or a pytree, which may have Python and NumPy leaves. Callables are left out.
     """
     if not _compat.not_tracing():
         raise _trees.refuse_tracing("digest")
+    try:
+        return _digest(tree)
+    except BaseException as error:
+        # The other processes' call must not be paired with this one's next, of other weights.
+        holders = sorted(_trees.named_processes(tree))
+        if len(holders) > 1 and (here := jax.process_index()) in holders:
+            peers = holders[1:] if here == holders[0] else holders[:1]
+            channels = [(peer, sends) for peer in peers for sends in (False, True)]
+            Turn(_lifecycle.job(), _tag_of(holders)).refuse(channels, error)
+        raise
+
+
+def _digest(tree: Any) -> dict[str, int]:
     described, leaves = flatten(tree, "arrays")
     side = described.side
     _host.make_manifest(described, leaves)  # It refuses host leaves that are no plain data.
@@ -100,6 +116,11 @@ def _text_of(value: bool | int | float | complex | str | bytes) -> bytes:
     return hex(value).encode() if isinstance(value, int) else np.array(value).tobytes()
 
 
+def _tag_of(holders: Sequence[int]) -> bytes:
+    """No user's tag begins with its first byte."""
+    return b"\xffdigest " + hashlib.sha256(repr(holders).encode()).hexdigest()[:16].encode()
+
+
 def _added_up(own: list[int], holders: Sequence[int], side: Side) -> list[int]:
     """Each number's sum over these processes. The first of them adds."""
 
@@ -109,9 +130,7 @@ def _added_up(own: list[int], holders: Sequence[int], side: Side) -> list[int]:
     def unpacked(data: Any) -> list[int]:
         return [high * MODULUS + low for high, low in data.view(np.uint64).reshape(-1, 2).tolist()]
 
-    # No user's tag begins with this byte.
-    tag = b"\xffdigest " + hashlib.sha256(repr(holders).encode()).hexdigest()[:16].encode()
-    subject = f"the digests of {len(own)} leaves (tree {side.digest:x})"
+    tag, subject = _tag_of(holders), f"the digests of {len(own)} leaves (tree {side.digest:x})"
     channels, (first, *others) = RawChannels(_lifecycle.job(), tag, subject, counted=False), holders
     size = packed(own).nbytes
     if jax.process_index() != first:

@@ -137,7 +137,8 @@ class Recorder:
     def keep(self, versions: dict[str, int]) -> None:
         """Drops all but so many steps of each leaf, as process 0 has decided."""
         for path, leaf in self.history.items():
-            leaf.steps = {device: steps[: versions[path]] for device, steps in leaf.steps.items()}
+            count = versions.get(path, 0)  # Process 0's tree may lack the path.
+            leaf.steps = {device: steps[:count] for device, steps in leaf.steps.items()}
 
     def _pairs(self, new: NewLeaf) -> list[_Pair]:
         if new.leaf.empty or (new.uncommitted and jax.process_index()):

@@ -21,6 +21,7 @@ from jax_xhost import _native
 from jax_xhost._base import _abi, _compat, _settings, _workers
 from jax_xhost._memory._shards import plain_shards
 from jax_xhost._publishing._changes import _programs
+from jax_xhost._tree import _host
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints, Tiling
 
@@ -96,7 +97,7 @@ def host_reads(leaf: Leaf) -> bool:
 
 def _lies_plainly(leaf: Leaf) -> bool:
     """Whether the host can address each element where its position says."""
-    return _is_direct(leaf) and leaf.bits >= 8 and leaf.order is None
+    return _is_direct(leaf) and leaf.borrowable and leaf.order is None
 
 
 def can_write(leaf: Leaf) -> bool:
@@ -106,7 +107,9 @@ def can_write(leaf: Leaf) -> bool:
 def bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
     """In row-major order, with zeros in the bits of a byte that a narrow element leaves free."""
     data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-    narrow = values.itemsize == 1 and values.dtype.kind not in "biu"
+    narrow = (
+        values.itemsize == 1 and values.dtype.kind not in "biu" and _host.is_jax_dtype(values.dtype)
+    )
     bits = jax.dtypes.itemsize_bits(values.dtype) if narrow else 8
     return data & np.uint8((1 << bits) - 1) if bits < 8 else data
 
