@@ -8,6 +8,7 @@
     _digest       the digest of a tree
     _shards       the loops over a shard's elements: in C++ if the host can read it, else
     _programs     in XLA
+    _pacing       limits how many of those programs fetches queue on a device
 
 `_protocol/_change_log.py` decides which leaves travel so.
 """

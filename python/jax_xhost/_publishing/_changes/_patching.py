@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,13 +14,14 @@ from numpy.typing import NDArray
 
 from jax_xhost._base import _compat
 from jax_xhost._base._errors import PeerError, TransferError, reason_of
-from jax_xhost._publishing._changes import _codec, _digest, _shards
+from jax_xhost._publishing._changes import _codec, _digest, _pacing, _programs, _shards
 from jax_xhost._publishing._changes._shards import Shard
 from jax_xhost._publishing._protocol._messages import ProtocolError
 from jax_xhost._runtime._raw_bytes import RawChannels, RawTransfer
 from jax_xhost._runtime._session import Session
 from jax_xhost._tree._flatten import flatten
 from jax_xhost._tree._leaf import Leaf
+from jax_xhost._tree._tiling import Ints
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,8 +31,19 @@ class _Part:
     channels: RawChannels
     sizes: dict[int, RawTransfer]  # By source, those that have not been read yet.
     pieces: list[RawTransfer] = dataclasses.field(default_factory=list)
-    # Held while its leaves are written or read. Nothing waits for a device under it.
+    # By leaf, the shards of those that programs are consuming, which must be put together again.
+    opened: dict[int, list[Shard]] = dataclasses.field(default_factory=dict)
+    # Held while the host writes or reads its leaves, and while one program that consumes them is
+    # dispatched. The loop takes it, so nothing is compiled or awaited under it.
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+
+
+class _Changes(NamedTuple):
+    """Lists with an item for each shard."""
+
+    shards: list[Shard]
+    positions: list[Ints]
+    values: list[NDArray[Any]]
 
 
 class Patcher:
@@ -88,7 +101,7 @@ class Patcher:
         self._stopped = True
         for part in self._parts:
             with part.lock:
-                pass
+                self._assemble(part)
 
     def _error(self, dsts: dict[str, Any]) -> Exception:
         error: Any = self._failure() if self._failure else PeerError("its link has been closed")
@@ -119,44 +132,56 @@ class Patcher:
 
     def _task(self, part: _Part, arrived: list[NDArray[np.uint8]]) -> Iterator[float]:
         try:
-            with part.lock:
-                if self._stopped:
-                    return
-                shards = self._patch(part, arrived)
-                sums = _shards.sum_terms([shard for each in shards for shard in each])
-            yield from _shards.until_ready(sums)
-            terms = iter(sums)
-            for i, leaf, each in zip(part.members, part.leaves, shards, strict=True):
-                self._totals[i] = sum(_digest.share_of(shard, leaf, next(terms)) for shard in each)
+            yield from self._patch(part, arrived)
         except Exception as error:
-            self._fail(error)
+            if not self._stopped:  # Otherwise the destinations are the user's again.
+                self._fail(error)
         self._wake()
 
-    def _patch(self, part: _Part, arrived: list[NDArray[np.uint8]]) -> list[list[Shard]]:
-        """Checks all of the part's changes before it writes any. Returns each leaf's shards."""
-        shards = [
-            _shards.shards_of(leaf, self._tree.plain(self._leaves, i))
-            for i, leaf in zip(part.members, part.leaves, strict=True)
-        ]
-        positions, values = collections.defaultdict(list), collections.defaultdict(list)
-        for data in arrived:
-            for piece in _codec.decode(data, part.leaves):
-                replicas, located = _codec.locate(piece, shards[piece.leaf])
-                for shard in replicas:
-                    positions[shard].append(located)
-                    values[shard].append(piece.values)
-        arrays = {shard: shard.array for shard in positions}
-        try:
-            _shards.write(
-                list(positions),
-                [np.concatenate(each) for each in positions.values()],
-                [np.concatenate(each) for each in values.values()],
-            )
-        finally:
+    def _patch(self, part: _Part, arrived: list[NDArray[np.uint8]]) -> Iterator[float]:
+        with part.lock:
+            if self._stopped:
+                return
+            shards = [
+                _shards.shards_of(leaf, self._tree.plain(self._leaves, i))
+                for i, leaf in zip(part.members, part.leaves, strict=True)
+            ]
+        in_place, by_program = _decode(arrived, part.leaves, shards)
+        with part.lock:
+            if self._stopped:
+                return
+            _shards.write(*in_place)
+            consumed = set(by_program.shards)
             for i, each in zip(part.members, shards, strict=True):
-                if any(shard.array is not arrays.get(shard, shard.array) for shard in each):
-                    self._leaves[i] = self._assembled(i, each)
-        return shards
+                if not consumed.isdisjoint(each):
+                    part.opened[i] = each
+
+        terms: dict[Shard, Any] = {}
+        every = [shard for each in shards for shard in each]
+        on_devices = [shard for shard in every if not _shards.host_reads(shard.leaf)]
+        writes = (self._unless_stopped(part, each) for each in _programs.writes(*by_program))
+        sums = _programs.sums(on_devices, lambda i, result: terms.update({on_devices[i]: result}))
+        yield from _pacing.run(itertools.chain(writes, sums), lambda: self._stopped)
+        with part.lock:
+            if self._stopped:
+                return
+            self._assemble(part)
+            on_host = [shard for shard in every if shard not in terms]
+            terms.update(zip(on_host, _shards.sum_terms(on_host), strict=True))
+        for i, leaf, each in zip(part.members, part.leaves, shards, strict=True):
+            self._totals[i] = sum(_digest.share_of(shard, leaf, terms[shard]) for shard in each)
+
+    def _unless_stopped(self, part: _Part, launch: _pacing.Launch) -> _pacing.Launch:
+        def start() -> Callable[[], bool]:
+            with part.lock:
+                return (lambda: True) if self._stopped else launch.start()
+
+        return launch._replace(start=start)
+
+    def _assemble(self, part: _Part) -> None:
+        for i, shards in part.opened.items():
+            self._leaves[i] = self._assembled(i, shards)
+        part.opened = {}
 
     def _assembled(self, i: int, shards: list[Shard]) -> Any:
         """The leaf, after programs have consumed some of its shards."""
@@ -167,3 +192,23 @@ class Patcher:
             )
             plain = _compat.relabelled(plain, own.weak_type, own.committed)
             return _compat.wrap_keys(plain, own.dtype) if i in tree.key_dtypes else plain
+
+
+def _decode(
+    arrived: list[NDArray[np.uint8]], leaves: list[Leaf], shards: list[list[Shard]]
+) -> tuple[_Changes, _Changes]:
+    """Checks all of a part's changes. Returns those that the host writes, and the others."""
+    positions, values = collections.defaultdict(list), collections.defaultdict(list)
+    for data in arrived:
+        for piece in _codec.decode(data, leaves):
+            replicas, located = _codec.locate(piece, shards[piece.leaf])
+            for shard in replicas:
+                positions[shard].append(located)
+                values[shard].append(piece.values)
+    in_place, by_program = _Changes([], [], []), _Changes([], [], [])
+    for shard in positions:
+        changes = in_place if _shards._lies_plainly(shard.leaf) else by_program
+        changes.shards.append(shard)
+        changes.positions.append(np.concatenate(positions[shard]))
+        changes.values.append(np.concatenate(values[shard]))
+    return in_place, by_program

@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from jax import lax
 from jax_xhost._base import _compat
 from jax_xhost._memory import _boxes, _packing
 from jax_xhost._memory._programs import MAX_PROGRAMS, placement
+from jax_xhost._publishing._changes._pacing import Launch
 from jax_xhost._tree._leaf import Leaf
 from jax_xhost._tree._tiling import Ints
 
@@ -26,10 +27,14 @@ _MAX_BATCH = 16
 # One launch reads or writes this share of a shard's elements. With more changes it is launched
 # again, and with fewer it moves padding.
 _SHARE, _MIN_CAPACITY = 32, 256
+# And at most so many of all its shards together, which bounds the device memory that it takes.
+MAX_ELEMENTS = 1 << 21
 # A compiler may store the digest's terms, 8 bytes each, before it adds them. So a shard is
 # summed in slabs of about this size. Smaller ones take more launches.
 SLAB_ELEMENTS = 1 << 22
 _GROUP = 1024  # As the digest defines it.
+
+Keep: TypeAlias = Callable[[int, Any], None]  # Takes a shard's number, and a result that is ready.
 
 
 class Shard(Protocol):
@@ -42,12 +47,14 @@ class Shard(Protocol):
 
 def sum_terms(shards: Sequence[Shard]) -> list[Any]:
     """For each shard, a scalar with the sum of the digest's terms."""
+    return _for_each(shards, _sum_program, functools.partial(_launch_sums, shards))
 
-    def launch(batch: list[int], program: Any) -> Any:
-        numberings = np.array([_numbering(shards[i]) for i in batch], np.uint64)
-        return _run(program, [shards[i].array for i in batch], numberings)
 
-    return _for_each(shards, _sum_program, launch)
+def sums(shards: Sequence[Shard], keep: Keep) -> Iterator[Launch]:
+    """The launches that give what `sum_terms` does."""
+    for batch, program in _batches(shards, _sum_program):
+        run = functools.partial(_launch_sums, shards, batch, program)
+        yield _with_results(shards, batch, run, keep)
 
 
 def compare(shards: Sequence[Shard], before: Sequence[Any]) -> list[Any]:
@@ -59,30 +66,74 @@ def compare(shards: Sequence[Shard], before: Sequence[Any]) -> list[Any]:
     return _for_each(shards, _compare_program, launch)
 
 
-def read(shards: Sequence[Shard], positions: Sequence[Ints]) -> list[list[Any]]:
-    """For each shard, arrays that have the elements at these positions, and then padding."""
-    found: list[list[Any]] = [[] for _ in shards]
-    for batch, program in _batches(shards, _read_program):
+def reads(shards: Sequence[Shard], positions: Sequence[Ints], keep: Keep) -> Iterator[Launch]:
+    """They give each shard's elements at these positions, in several arrays, and then padding."""
+    for batch, program in _batches(shards, _read_program, _most_in_a_round):
         for chunks in _rounds(shards[batch[0]], [positions[i] for i in batch]):
-            arrays = _run(program, [shards[i].array for i in batch], chunks)
-            for i, array in zip(batch, _bound_for_host(arrays), strict=True):
-                found[i].append(array)
-    return found
+            run = functools.partial(_run, program, [shards[i].array for i in batch], chunks)
+            yield _with_results(shards, batch, run, keep)
+
+
+def writes(
+    shards: Sequence[Shard], positions: Sequence[Ints], values: Sequence[Any]
+) -> Iterator[Launch]:
+    """Each consumes its shards' arrays, and puts others on the same memory in their place.
+
+    It has been compiled by the time that it is yielded.
+    """
+
+    def start(program: Any, members: list[Shard], *arguments: Any) -> Callable[[], bool]:
+        arrays = _run(program, [shard.array for shard in members], *arguments)
+        for shard, array in zip(members, arrays, strict=True):
+            shard.array = array
+        return lambda: members[0].array.is_ready()  # The next round may consume `arrays`.
+
+    for batch, program in _batches(shards, _write_program, _most_in_a_round):
+        first, members = shards[batch[0]], [shards[i] for i in batch]
+        for number, chunks in enumerate(_rounds(first, [positions[i] for i in batch])):
+            at, padded = number * chunks.shape[1], np.zeros(chunks.shape, values[batch[0]].dtype)
+            for row, i in zip(padded, batch, strict=True):
+                some = values[i][at : at + len(row)]
+                row[: len(some)] = some
+            typed = list(padded.view(np.uint8 if first.leaf.bits < 8 else first.array.dtype))
+            if len(batch) not in _compiled_batches(program):
+                handles = [_compat.new_handle(shard.array) for shard in members]
+                _packing.Launch(program, handles, (chunks, typed), wide=True).compile()
+                _compiled_batches(program).add(len(batch))
+            yield Launch(
+                first.array.device, functools.partial(start, program, members, chunks, typed)
+            )
 
 
 def write(shards: Sequence[Shard], positions: Sequence[Ints], values: Sequence[Any]) -> None:
-    """Consumes each shard's array, and puts another on the same memory in its place."""
-    for batch, program in _batches(shards, _write_program):
-        first = shards[batch[0]]
-        for number, chunks in enumerate(_rounds(first, [positions[i] for i in batch])):
-            start, padded = number * chunks.shape[1], np.zeros(chunks.shape, values[batch[0]].dtype)
-            for row, i in zip(padded, batch, strict=True):
-                some = values[i][start : start + len(row)]
-                row[: len(some)] = some
-            typed = padded.view(np.uint8 if first.leaf.bits < 8 else first.array.dtype)
-            arrays = _run(program, [shards[i].array for i in batch], chunks, list(typed))
-            for i, array in zip(batch, arrays, strict=True):
-                shards[i].array = array
+    """Starts all of `writes` at once."""
+    for launch in writes(shards, positions, values):
+        launch.start()
+
+
+@functools.lru_cache(maxsize=MAX_PROGRAMS)
+def _compiled_batches(program: Any) -> set[int]:
+    """The numbers of shards for which it has been compiled."""
+    return set()
+
+
+def _with_results(
+    shards: Sequence[Shard], batch: list[int], run: Callable[[], list[Any]], keep: Keep
+) -> Launch:
+    def has_ended(arrays: list[Any]) -> bool:
+        if not all(array.is_ready() for array in arrays):
+            return False
+        for i, array in zip(batch, arrays, strict=True):
+            keep(i, array)
+        return True
+
+    device = shards[batch[0]].array.device
+    return Launch(device, lambda: functools.partial(has_ended, _bound_for_host(run())))
+
+
+def _launch_sums(shards: Sequence[Shard], batch: list[int], program: Any) -> Any:
+    numberings = np.array([_numbering(shards[i]) for i in batch], np.uint64)
+    return _run(program, [shards[i].array for i in batch], numberings)
 
 
 def _numbering(shard: Shard) -> list[int]:
@@ -92,10 +143,18 @@ def _numbering(shard: Shard) -> list[int]:
     return [sum(at * stride for at, stride in zip(shard.corner, strides, strict=True)), *strides]
 
 
+def _capacity(shard: Shard) -> int:
+    size = math.prod(shard.leaf.shard_shape)
+    return min(max(size // _SHARE, _MIN_CAPACITY), size, MAX_ELEMENTS)
+
+
+def _most_in_a_round(shard: Shard) -> int:
+    return min(MAX_ELEMENTS // _capacity(shard), _MAX_BATCH)
+
+
 def _rounds(shard: Shard, positions: list[Ints]) -> Iterator[Any]:
     """Tables with a row of positions for each shard. The padding lies outside the shard."""
-    size = math.prod(shard.leaf.shard_shape)
-    capacity = min(max(size // _SHARE, _MIN_CAPACITY), size)
+    size, capacity = math.prod(shard.leaf.shard_shape), _capacity(shard)
     for start in range(0, max(map(len, positions)), capacity):
         table = np.full((len(positions), capacity), size, np.int32 if size < 2**31 else np.int64)
         for row, all_of_them in zip(table, positions, strict=True):
@@ -104,7 +163,11 @@ def _rounds(shard: Shard, positions: list[Ints]) -> Iterator[Any]:
         yield table
 
 
-def _batches(shards: Sequence[Shard], make: Callable[..., Any]) -> Iterator[tuple[list[int], Any]]:
+def _batches(
+    shards: Sequence[Shard],
+    make: Callable[..., Any],
+    most: Callable[[Shard], int] = lambda _: _MAX_BATCH,
+) -> Iterator[tuple[list[int], Any]]:
     """Shards that are alike, with their program. Their number is a power of two."""
     alike = collections.defaultdict(list)
     for i, shard in enumerate(shards):
@@ -113,7 +176,7 @@ def _batches(shards: Sequence[Shard], make: Callable[..., Any]) -> Iterator[tupl
         alike[array.shape, array.dtype, array.device, where].append(i)
     for kind, members in alike.items():
         while members:
-            count = min(1 << len(members).bit_length() - 1, _MAX_BATCH)
+            count = 1 << min(len(members), most(shards[members[0]])).bit_length() - 1
             yield members[:count], make(*kind)
             del members[:count]
 

@@ -4,20 +4,24 @@ import collections
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jax_xhost import _native
-from jax_xhost._publishing._changes import _codec, _programs, _shards
+from jax_xhost._publishing._changes import _codec, _pacing, _programs, _shards
 from jax_xhost._publishing._changes._codec import Piece
 from jax_xhost._publishing._changes._history import History
 from jax_xhost._publishing._changes._shards import Box, Mask, Shard
 from jax_xhost._publishing._protocol._bases import Patch, Split
+from jax_xhost._runtime._raw_bytes import RawTransfer
 from jax_xhost._runtime._session import Session
 from jax_xhost._tree._tiling import Ints
+
+# One can be encoded while the other is on the wire. Each is a copy in this process's memory.
+_PARTS_UNDER_WAY = 2
 
 
 class _Overlap(NamedTuple):
@@ -40,7 +44,11 @@ class _Changed(NamedTuple):
 
 
 class ChangeSender:
-    """The session's workers do the work. It is done once it needs the snapshot no more."""
+    """The loop's calls of `done` start the parts, and the session's workers encode them.
+
+    It is done once all have been sent. Until then it counts as reading the snapshot, so a reader
+    that has stopped is cut off when that is overwritten.
+    """
 
     def __init__(
         self,
@@ -58,13 +66,27 @@ class ChangeSender:
         self._error: Exception | None = None
         patch_of = {path: patch for patch in patches for path in patch.paths}
         parts = _codec.in_parts({path: leaves[path] for path in patch_of})
-        self._unsent = set(range(len(parts)))
-        for number, paths in enumerate(parts):
-            part = [(path, patch_of[path]) for path in paths]
-            session.workers.submit(functools.partial(next, self._task(number, part), None))
+        self._waiting = collections.deque(
+            (number, [(path, patch_of[path]) for path in paths])
+            for number, paths in enumerate(parts)
+        )
+        # By part, its sends, or None while it is being encoded.
+        self._under_way: dict[int, list[RawTransfer] | None] = {}
+        self.done()
 
     def done(self) -> bool:
-        return not self._unsent
+        if self._error or self._stopped:
+            return True
+        for number, sends in self._under_way.copy().items():
+            if sends is not None and all(send.done() for send in sends):
+                del self._under_way[number]
+        while self._waiting and len(self._under_way) < _PARTS_UNDER_WAY:
+            number, part = self._waiting.popleft()
+            self._under_way[number] = None
+            self._session.workers.submit(functools.partial(next, self._task(number, part), None))
+        if not self._under_way:
+            self._leaves, self._history = {}, {}  # The link keeps this object.
+        return not self._under_way
 
     def result(self) -> None:
         """Raises if the changes could not be read. Their reader tells if they did not arrive."""
@@ -75,7 +97,7 @@ class ChangeSender:
         """Afterwards the snapshot may be overwritten. It waits for no device."""
         self._stopped = True
         with self._reading:
-            self._leaves = {}
+            self._leaves, self._history = {}, {}
 
     def _task(self, number: int, part: Sequence[tuple[str, Patch]]) -> Iterator[float]:
         try:
@@ -84,27 +106,12 @@ class ChangeSender:
             if not self._stopped:  # Otherwise the snapshot or the link has gone meanwhile.
                 kind = ValueError if isinstance(error, ValueError) else RuntimeError
                 self._error = kind(f"the changes could not be read: {error}")
-        self._unsent.discard(number)
-        if not self._unsent:
-            self._leaves = {}
-            self._wake()
+        self._wake()
 
     def _send(self, number: int, part: Sequence[tuple[str, Patch]]) -> Iterator[float]:
-        values: dict[Shard, NDArray[Any]] = {}
-        changed = []
-        for each in self._changed(part):
-            changed.append(each)
-            if _shards.host_reads(each.shard.leaf):
-                positions = each.positions()
-                with self._reading:
-                    if self._stopped:
-                        return
-                    values[each.shard] = _shards.read_on_host(each.shard, positions)
-        others = [each for each in changed if each.shard not in values]
-        results = _programs.read([x.shard for x in others], [x.positions() for x in others])
-        for each, chunks in zip(others, results, strict=True):
-            yield from _shards.until_ready(chunks)
-            values[each.shard] = _shards.as_values(chunks, each.shard.leaf)
+        changed, values = yield from self._read(part)
+        if self._stopped:  # Some of the changes may have been left out.
+            return
 
         pieces: list[Piece] = []
         wanted: list[list[int]] = [[] for _ in self._readers]
@@ -120,11 +127,37 @@ class ChangeSender:
         encoded = {
             each: _codec.encode([pieces[i] for i in each]) for each in set(map(tuple, wanted))
         }
+        sends = []
         for rank, chosen in zip(self._readers, wanted, strict=True):
             data = encoded[tuple(chosen)]
-            channels.send(rank, np.array([len(data)], _codec.SIZE_TYPE))
+            sends.append(channels.send(rank, np.array([len(data)], _codec.SIZE_TYPE)))
             if len(data):
-                channels.send(rank, data)
+                sends.append(channels.send(rank, data))
+        self._under_way[number] = sends
+
+    def _read(
+        self, part: Sequence[tuple[str, Patch]]
+    ) -> Generator[float, None, tuple[list[_Changed], dict[Shard, NDArray[Any]]]]:
+        """Returns the changes and each shard's values, unless it is stopped meanwhile."""
+        values: dict[Shard, NDArray[Any]] = {}
+        changed = []
+        for each in self._changed(part):
+            changed.append(each)
+            if _shards.host_reads(each.shard.leaf):
+                positions = each.positions()
+                with self._reading:
+                    if self._stopped:
+                        return [], {}
+                    values[each.shard] = _shards.read_on_host(each.shard, positions)
+        others = [each for each in changed if each.shard not in values]
+        chunks = collections.defaultdict(list)
+
+        def keep(i: int, array: Any) -> None:
+            chunks[others[i].shard].append(_shards.as_values([array], others[i].shard.leaf))
+
+        reads = _programs.reads([x.shard for x in others], [x.positions() for x in others], keep)
+        yield from _pacing.run(reads, lambda: self._stopped)
+        return changed, values | {shard: np.concatenate(each) for shard, each in chunks.items()}
 
     def _changed(self, part: Sequence[tuple[str, Patch]]) -> Iterator[_Changed]:
         for number, (path, patch) in enumerate(part):

@@ -32,7 +32,7 @@ class _Snapshot:
 class _Read:
     order: m.Serve
     sends: list[Running] = dataclasses.field(default_factory=list)  # One for each part so far.
-    changes: Encoding | None = None  # Until they have been read from the snapshot.
+    changes: Encoding | None = None  # Until they have been sent.
 
     def has_ended(self) -> bool:
         started = len(self.sends) == len(self.order.selection.parts)
