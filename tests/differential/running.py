@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+from unittest import mock
 
 import jax
 
@@ -13,6 +14,7 @@ from differential.calls import brief
 from differential.contract import fault_of
 from differential.leaves import leaves_of
 from harness.member import SECRET
+from jax_xhost._publishing._changes import _codec
 
 
 @dataclasses.dataclass
@@ -132,9 +134,13 @@ class Runner:
 
 
 def run_sequences(me, seeds):
-    """Makes the calls of these seeds. Returns how many there were of each way and outcome."""
-    tally = collections.Counter()
+    """Makes the calls of these seeds.
+
+    Returns how many there were of each way and outcome, and in how many this process got changes.
+    """
+    tally, patched = collections.Counter(), 0
     with contextlib.ExitStack() as stack:
+        locate = stack.enter_context(mock.patch.object(_codec, "locate", wraps=_codec.locate))
         runner = Runner(me, stack)
         for seed in seeds:
             history = []
@@ -147,8 +153,10 @@ def run_sequences(me, seeds):
                     raise
                 fault = fault_of(call)
                 tally[call.way, "refused" if fault else "delivered"] += 1
+                patched += locate.called
+                locate.reset_mock()
             me.barrier()
-    return tally
+    return tally, patched
 
 
 def _report(seed, history):

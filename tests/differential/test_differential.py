@@ -22,6 +22,7 @@ SEEDS = range(FIRST_SEED, FIRST_SEED + math.ceil(CALLS / drawing.CALLS_PER_SEQUE
 # New processes for each batch give back the memory of the programs that were compiled.
 SEEDS_PER_BATCH = 70
 BATCHES = [SEEDS[at : at + SEEDS_PER_BATCH] for at in range(0, len(SEEDS), SEEDS_PER_BATCH)]
+PATCHING_SEED = 2  # Not every seed draws a fetch that gets changes. This one does.
 
 # Most of the time goes into compiling tiny programs, which need no optimizing.
 QUICK_COMPILING = {
@@ -40,8 +41,9 @@ def run_with_pauses(me, seeds):
 def test_each_call_gives_the_right_values_or_the_documented_error(route, spawn, seeds):
     group = spawn(route, processes=3, devices=2, env=QUICK_COMPILING)
     deadline = 120 + 30 * len(seeds)
-    tally = group.run(run_sequences, seeds, deadline=deadline)[0]
-    print(f"{tally.total()} calls passed: {dict(tally)}")
+    [tally, *_], patched = zip(*group.run(run_sequences, seeds, deadline=deadline), strict=True)
+    print(f"{tally.total()} calls passed: {dict(tally)}; patched, by process: {patched}")
+    assert any(patched) or PATCHING_SEED not in seeds
     assert tally.total() == len(seeds) * drawing.CALLS_PER_SEQUENCE
     # Once more for a seed of each way, now that their programs are compiled.
     group.run(run_with_pauses, seeds[:3], deadline=deadline)

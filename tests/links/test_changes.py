@@ -23,6 +23,7 @@ from harness import (
     pattern,
     pointers,
 )
+from harness.arrays import bits_of
 from harness.changes import changed
 from harness.member import SECRET
 from harness.publishing import spread
@@ -128,8 +129,9 @@ def test_every_dtype_is_compared_by_its_bits(pair):
             both.values["zeros"][1, 2] = -0.0
             both.values["nans"].view(np.uint32)[3, 4] ^= 1
             both.publish()
-            both.fetch(weights)
-            assert both.moved < sum(x.nbytes for x in values.values()) / 10
+            for name, x in values.items():
+                both.fetch(None if both.trains else {name: weights[name]})
+                assert 0 < both.moved < x.size * bits_of(x.dtype) / 8 * 0.75, name
 
 
 @over("link", "link-nccl")
