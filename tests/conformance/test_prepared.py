@@ -346,6 +346,9 @@ def test_a_link_plans_again_when_the_other_end_changes(pair, first):
             if me.rank != first:
                 me.hear(step)
             mine = me.array(values, laid(0, dims)) if me.rank == 0 else me.array(OLD, laid(1, rows))
+            if me.rank == 1 and step != "last":  # A receive guesses only if its fence has run.
+                mine = jax_xhost.recycle(mine)
+                mine._array.block_until_ready()
             transfer = me.link.receive(mine) if me.rank else me.link.send(mine)
             if me.rank == first:
                 me.tell(step)
