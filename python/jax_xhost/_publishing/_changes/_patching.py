@@ -150,7 +150,7 @@ class Patcher:
         with part.lock:
             if self._stopped:
                 return
-            _shards.write(*in_place)
+            _shards.write_on_host(*in_place)
             consumed = set(by_program.shards)
             for i, each in zip(part.members, shards, strict=True):
                 if not consumed.isdisjoint(each):
@@ -207,7 +207,7 @@ def _decode(
                 values[shard].append(piece.values)
     in_place, by_program = _Changes([], [], []), _Changes([], [], [])
     for shard in positions:
-        changes = in_place if _shards._lies_plainly(shard.leaf) else by_program
+        changes = in_place if _shards.lies_plainly(shard.leaf) else by_program
         changes.shards.append(shard)
         changes.positions.append(np.concatenate(positions[shard]))
         changes.values.append(np.concatenate(values[shard]))

@@ -105,12 +105,6 @@ def writes(
             )
 
 
-def write(shards: Sequence[Shard], positions: Sequence[Ints], values: Sequence[Any]) -> None:
-    """Starts all of `writes` at once."""
-    for launch in writes(shards, positions, values):
-        launch.start()
-
-
 @functools.lru_cache(maxsize=MAX_PROGRAMS)
 def _compiled_batches(program: Any) -> set[int]:
     """The numbers of shards for which it has been compiled."""

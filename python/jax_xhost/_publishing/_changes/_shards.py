@@ -9,8 +9,7 @@ import ctypes
 import dataclasses
 import functools
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_xhost import _native
-from jax_xhost._base import _abi, _compat, _settings, _workers
+from jax_xhost._base import _abi, _compat, _settings
 from jax_xhost._memory._shards import plain_shards
 from jax_xhost._publishing._changes import _programs
 from jax_xhost._tree import _host
@@ -95,13 +94,13 @@ def host_reads(leaf: Leaf) -> bool:
     return _is_direct(leaf) or not _has_programs(leaf)
 
 
-def _lies_plainly(leaf: Leaf) -> bool:
+def lies_plainly(leaf: Leaf) -> bool:
     """Whether the host can address each element where its position says."""
     return _is_direct(leaf) and leaf.borrowable and leaf.order is None
 
 
 def can_write(leaf: Leaf) -> bool:
-    return _lies_plainly(leaf) or _has_programs(leaf)
+    return lies_plainly(leaf) or _has_programs(leaf)
 
 
 def bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
@@ -116,7 +115,7 @@ def bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _view(shard: Shard) -> NDArray[np.uint8]:
     """It waits for the shard. While the result lives, donating the shard may copy or fail."""
-    if _lies_plainly(shard.leaf):
+    if lies_plainly(shard.leaf):
         return _view_in_place(shard)
     with _compat.plain_context():  # NumPy's array is cached in the handle, and ends with it.
         return bytes_of(np.asarray(_compat.new_handle(shard.array)))
@@ -151,7 +150,7 @@ def viewer(shard: Shard) -> Callable[[], NDArray[np.uint8]]:
     A view that copies nothing is taken now, since doing so among other threads is several times
     as slow. A copy is made only when it is needed, since all at once might not fit.
     """
-    if not _lies_plainly(shard.leaf):
+    if not lies_plainly(shard.leaf):
         return functools.partial(_view, shard)
     view = _view_in_place(shard)
     return lambda: view
@@ -183,25 +182,14 @@ def as_values(results: list[Any], leaf: Leaf) -> NDArray[Any]:
     return np.concatenate([_on_host(chunk).view(value_type(leaf)) for chunk in results])
 
 
-def write(shards: Sequence[Shard], positions: Sequence[Ints], values: Sequence[Any]) -> None:
-    """Nobody else may hold the shards' memory. A shard's `array` may be replaced."""
-    chosen = [i for i, shard in enumerate(shards) if not _lies_plainly(shard.leaf)]
-    _programs.write(
-        [shards[i] for i in chosen], [positions[i] for i in chosen], [values[i] for i in chosen]
-    )
-    for i, shard in enumerate(shards):
-        if _lies_plainly(shard.leaf):
-            array = shard.array.block_until_ready()
-            memory = (ctypes.c_char * array.nbytes).from_address(_compat.address(array))
-            np.frombuffer(memory, values[i].dtype)[positions[i]] = values[i]
-
-
-def until_ready(results: Sequence[Any]) -> Iterator[float]:
-    """For a worker's task: the pauses until these results are there."""
-    began = time.monotonic()
-    for result in results:
-        while not isinstance(result, int) and not result.is_ready():
-            yield _workers.pause_after(time.monotonic() - began)
+def write_on_host(
+    shards: Sequence[Shard], positions: Sequence[Ints], values: Sequence[Any]
+) -> None:
+    """For shards that lie plainly. Nobody else may hold their memory."""
+    for shard, where, new in zip(shards, positions, values, strict=True):
+        array = shard.array.block_until_ready()
+        memory = (ctypes.c_char * array.nbytes).from_address(_compat.address(array))
+        np.frombuffer(memory, new.dtype)[where] = new
 
 
 def _on_host(result: Any) -> NDArray[Any]:
