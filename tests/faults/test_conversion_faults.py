@@ -119,6 +119,7 @@ def test_a_cancel_between_batches_is_too_late_and_harms_nothing(pair):
         transfer = start(me, lambda: (me.tell("midway"), me.hear("tried")))
         if me.rank == 1:
             me.hear("midway")
+            eventually(lambda: transfer.progress()[0])  # Its batches may still be in a socket.
             assert transfer.cancel() is None
             me.tell("tried")
             assert_equal(transfer.result(), [-v for v in VALUES])
