@@ -13,7 +13,7 @@ from harness import DEFAULT, HOST, MIB, assert_equal, eventually, in_background,
 from jax_xhost import PeerError, TransferError, TransferTimeout
 
 # The last is more than a ring or a socket holds.
-VALUES = [pattern(size * MIB // 4, seed=seed) for seed, size in enumerate([1, 1, 1, 1, 16])]
+VALUES = [pattern(size * MIB // 4, seed=seed) for seed, size in enumerate([1, 1, 1, 1, 48])]
 
 
 def negate(tree):
