@@ -124,17 +124,23 @@ def test_done_everywhere_is_false_while_one_holder_is_not_done(trio):
         both, tag = me.sharding([0, 1]), "weights"
         if me.rank == 2:
             me.hear("asked")
-        transfer = me.move(VALUES, 2, both, tag=tag)
-        if me.rank == 0:
-            assert transfer.cancel() is not None and transfer.done()
-        if me.rank == 2:
+            # The call itself raises if the cancellation has arrived by then.
             with pytest.raises(jax_xhost.PeerError, match="cancel"):
-                transfer.wait()
-            assert transfer.done(everywhere=True)  # It holds its side alone, so it asks nobody.
+                transfer = me.move(VALUES, 2, both, tag=tag)
+                try:
+                    transfer.wait()
+                finally:  # It holds its side alone, so it asks nobody.
+                    assert transfer.done(everywhere=True)
         else:
+            transfer = me.move(VALUES, 2, both, tag=tag)
+            if me.rank == 0:
+                assert transfer.cancel() is not None and transfer.done()
             assert transfer.done(everywhere=True) is False
             me.tell("asked")
             eventually(lambda: transfer.done(everywhere=True))
+        if me.rank == 1:
+            with contextlib.suppress(jax_xhost.PeerError):  # If the sender's call was refused.
+                transfer.wait()
         me.barrier()
 
 
