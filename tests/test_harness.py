@@ -1,6 +1,7 @@
 """The harness itself: a suite that cannot fail would prove nothing."""
 
 import os
+import socket
 import time
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 
 from harness import assert_equal, compilations, over, pattern
 from harness.arrays import place
+from harness.network import free_ports
 
 
 @pytest.mark.parametrize(
@@ -51,3 +53,11 @@ def test_compilations_are_seen():
         with compilations() as compiled:
             double(np.float32(1))
         assert len(compiled) == expected
+
+
+def test_a_free_port_is_kept_for_its_server():
+    ports = free_ports(1) + free_ports(1)
+    for port in ports:
+        with socket.socket() as stranger, pytest.raises(OSError, match="already in use"):
+            stranger.bind(("127.0.0.1", port))
+        socket.create_server(("127.0.0.1", port)).close()

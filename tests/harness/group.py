@@ -4,7 +4,6 @@ import json
 import os
 import pathlib
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ import cloudpickle
 import pytest
 
 from harness import worker
+from harness.network import free_ports
 from harness.probes import eventually
 from harness.routes import gpu_environment
 
@@ -25,9 +25,7 @@ GRACE = 2  # after one rank has failed, the time for the others to say what they
 
 def free_address(host="127.0.0.1"):
     """An address on `host` whose port is unused on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    (port,) = free_ports(1)
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -1,5 +1,6 @@
 """Sockets and network namespaces for tests. Traffic stays on loopback or inside the namespaces."""
 
+import collections
 import contextlib
 import os
 import select
@@ -11,6 +12,10 @@ import threading
 import pytest
 
 from jax_xhost import _native
+from jax_xhost.cli._launcher import reserved_port
+
+_RESERVATIONS_KEPT = 64  # More than any one test needs. Each costs a descriptor.
+_reservations = collections.deque()
 
 
 def _split(address):
@@ -19,11 +24,18 @@ def _split(address):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+    """Ports that a server can listen on, and that the kernel hands to nobody else for a while.
+
+    A port that was merely found free could be found again, here or by a test that runs beside
+    this one, before its server has started.
+    """
+    ports = []
+    for _ in range(count):
+        _reservations.append(contextlib.ExitStack())
+        ports.append(_reservations[-1].enter_context(reserved_port()))
+    while len(_reservations) > _RESERVATIONS_KEPT:
+        _reservations.popleft().close()
+    return ports
 
 
 def dial(address, key=None):
