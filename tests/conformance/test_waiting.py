@@ -139,8 +139,12 @@ def test_dropping_a_transfer_cancels_nothing_and_leaks_nothing(pair):
         stats = jax_xhost.stats()
         assert stats["bytes_received" if me.rank else "bytes_sent"] == 2 * values.nbytes + 4
         assert stats["pending"] == []
-        gc.collect()
-        assert len(jax.live_arrays()) <= live
+
+        def freed():  # The thread that wrote the last chunk may hold an array a moment longer.
+            gc.collect()
+            return len(jax.live_arrays()) <= live
+
+        eventually(freed)
 
 
 def test_an_infinite_timeout(pair):
