@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
+from conformance.test_staging_programs import device_held
 from harness import (
     HOST,
     IN_JOB,
@@ -17,7 +18,6 @@ from harness import (
     over,
     pattern,
     pointers,
-    slow_copy,
 )
 
 pytestmark = over(*IN_JOB)
@@ -102,24 +102,25 @@ def test_a_link_does_not_know_the_shapes(pair):
             me.link.receive({"w": jax.local_devices()[0]})
 
 
+def after(gate, tree):
+    """A copy of `tree` that is computed once the zeros `gate` are."""
+    return jax.tree.map(lambda x: x + gate[0].astype(x.dtype), tree)
+
+
 @over(*HOST)
 def test_a_sender_does_not_wait_for_its_sources_and_may_donate_them(pair):
     @pair.run
     def _(me):
         values = [pattern(8, seed=seed) for seed in range(40)]
         src = me.array(values, 0)
-        after = jax.jit(lambda gate, xs: [x + gate * 0 for x in xs])
-        for compiled in False, True:
-            if me.rank == 0:
-                gate = slow_copy(increment(src[0] + 0), 2000)
-                src = after(gate, src)
-            result = jax_xhost.transfer(src, me.device(1))
-            if me.rank == 1:
-                assert_equal(result, values)
-            elif compiled:
-                assert not gate.is_ready()
-                increment(src[0])
-                src[1].delete()
+        if me.rank == 1:
+            return assert_equal(jax_xhost.transfer(src, me.device(1)), values)
+        with device_held() as gate:
+            src = jax.jit(after)(gate, src)
+            jax_xhost.transfer(src, me.device(1))
+            assert not gate.is_ready()
+            increment(src[0])
+            src[1].delete()
 
 
 @over(*HOST)
@@ -133,7 +134,8 @@ def test_a_source_that_fails_later_is_an_error_that_nobody_waits_for(pair):
                 jax_xhost.transfer(src, me.device(1))
             return
         with captured_logs() as logs:
-            transfer = jax_xhost.start_transfer(out_of_memory(slow_copy(src, 2000)), me.device(1))
+            with device_held() as gate:
+                transfer = jax_xhost.start_transfer(out_of_memory(after(gate, src)), me.device(1))
             eventually(lambda: logs)
         assert transfer.done()
         with pytest.raises(jax_xhost.TransferError, match=r"(?i)memory"):

@@ -34,12 +34,15 @@ BUDGET = 4 * MIB
 
 @contextlib.contextmanager
 def device_held():
-    """Until the block ends, threads in `_steps.one_queue` can run nothing on the first device."""
+    """Until the block ends, threads in `_steps.one_queue` can run nothing on the first device.
+
+    It yields zeros on that device, which are not computed until then.
+    """
     released, state = threading.Event(), jax.device_put(np.zeros(4096, np.float32))
     with mock.patch.object(_steps, "time", types.SimpleNamespace(sleep=lambda _: released.wait())):
         step = _steps._step()(state)
         try:
-            yield
+            yield step
         finally:
             released.set()
             step.block_until_ready()
@@ -91,6 +94,7 @@ def test_a_busy_sender_cuts_most_of_its_budget_in_one_turn(pair):
 
         with _steps.one_queue(), contextlib.ExitStack() as stack:
             if me.rank == 0:
+                _kept = jax.live_arrays()  # Or freeing earlier garbage would lower the count.
                 before = bytes_in_parts()
                 stack.enter_context(device_held())
             transfer = me.start(src, dst, budget=BUDGET)
