@@ -1,5 +1,7 @@
 """What is particular to staging. The rest of this suite runs over the staged routes as well."""
 
+import signal
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -104,6 +106,7 @@ def test_one_call_mixes_a_gpus_own_memory_and_its_hosts(pair):
         assert (
             jax_xhost.stats()["staged"] and "nccl" not in jax_xhost.stats()["transports"].values()
         )
+        me.barrier()  # The peer's next call brings NCCL into this process's statistics too.
         me.move(values).wait()
 
 
@@ -153,9 +156,10 @@ def test_a_peer_that_stops_midway_costs_no_memory_and_one_that_dies_gives_an_err
             return me.hear("over")
         src, dst = me.array(values, 1), me.zeros_like(values, 2)
         transfer = me.start(src, dst, budget=SMALL)
-        if me.rank == victim:
-            return transfer.wait()
         eventually(lambda: transfer.progress()[0])
+        if me.rank == victim:
+            signal.raise_signal(signal.SIGSTOP)  # The transfer might end before a late `stop`.
+            return transfer.wait()
         me.stop(victim)
         before = status_bytes("VmRSS")
         with pytest.raises(TimeoutError):
