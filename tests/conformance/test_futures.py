@@ -27,16 +27,16 @@ def test_many_transfers_are_awaited_with_no_thread_for_each(pair):
             moves = [me.move(VALUES + n, tag=f"request {n}") for n in range(50)]
             gathered = asyncio.gather(*moves)
             await asyncio.sleep(0)
-            counted = threading.active_count()
+            running = set(threading.enumerate())
             me.tell("posted")
-            return await gathered, counted
+            return await gathered, running
 
         me.greet(tag="first contact")
-        before = threading.active_count()
+        before = set(threading.enumerate())
         if me.rank == 0:
             me.hear("posted")
         results, threads = asyncio.run(move_all())
-        assert threads == before
+        assert threads <= before
         if me.rank == 1:
             assert_equal(results, [VALUES + n for n in range(50)])
 

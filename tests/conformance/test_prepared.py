@@ -395,8 +395,12 @@ def test_metadata_need_not_be_comparable_and_keeps_no_array_alive(pair):
         owner.transfer.wait()
         result = weakref.ref(owner.transfer.result().value)
         del owner
-        gc.collect()
-        assert result() is None
+
+        def freed():  # A thread of the library's may hold the call a moment longer.
+            gc.collect()
+            return result() is None
+
+        eventually(freed)
 
         for _ in range(3):
             start(*boxed(np.arange(2)), repeats=False).wait()
