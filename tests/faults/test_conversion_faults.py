@@ -1,15 +1,12 @@
 """Faults in the middle of a streamed conversion."""
 
-import os
-import signal
-import time
-
 import jax
 import jax.numpy as jnp
 import pytest
+from test_deadlines import interrupted
 
 import jax_xhost
-from harness import DEFAULT, HOST, MIB, assert_equal, eventually, in_background, over, pattern
+from harness import DEFAULT, HOST, MIB, assert_equal, eventually, over, pattern
 from jax_xhost import PeerError, TransferError, TransferTimeout
 
 # The last is more than a ring or a socket holds.
@@ -156,14 +153,7 @@ def test_ctrl_c_while_it_waits_for_room_fails_the_transfer_on_both_ends(pair):
     def _(me):
         me.greet()
         if me.rank == 0:
-
-            def interrupt():
-                eventually(lambda: jax_xhost.stats()["pending"])
-                time.sleep(0.2)
-                os.kill(os.getpid(), signal.SIGINT)
-
-            in_background(interrupt)
-            with pytest.raises(KeyboardInterrupt):
+            with interrupted():
                 start(me)
             me.tell("interrupted")
         else:

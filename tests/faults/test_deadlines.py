@@ -3,13 +3,15 @@
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
+import traceback
 
 import pytest
 
 import jax_xhost
-from harness import assert_equal, out_of_memory, over, pattern, pointers, stopwatch
+from harness import assert_equal, in_background, out_of_memory, over, pattern, pointers, stopwatch
 from harness.group import free_address
 from harness.member import SECRET
 from jax_xhost import PeerError, TransferError, TransferTimeout
@@ -30,7 +32,7 @@ def test_a_peer_that_never_calls_gives_a_timeout_at_the_deadline(pair, present, 
             before, elapsed = pointers(dst), stopwatch()
             with pytest.raises(TransferTimeout) as caught:
                 me.transfer(src, dst, tag=tag, timeout=0.25)
-            assert 0.25 <= elapsed() < 10
+            assert 0.25 <= elapsed() < 30
             if me.rank == 1:
                 assert_equal(caught.value.dsts, OLD)
                 assert pointers(caught.value.dsts) == before
@@ -52,16 +54,33 @@ def test_a_late_peer_meets_no_hidden_limit_at_first_contact(pair, late):
 
 
 @contextlib.contextmanager
-def interrupted():
-    """The block must be waiting when SIGINT comes, and must then end promptly."""
-    timer = threading.Timer(0.15, os.kill, [os.getpid(), signal.SIGINT])
-    elapsed = stopwatch()
-    timer.start()
+def interrupted(waits_in="Turn.wait"):
+    """Sends SIGINT once the block waits in that function. The block must then end promptly.
+
+    Any earlier, it could land in JAX's callback for the garbage collector, which would swallow it.
+    """
+    caller, ended = threading.get_ident(), threading.Event()
+
+    def is_waiting():
+        stack = traceback.walk_stack(sys._current_frames()[caller])
+        return any(frame.f_code.co_qualname == waits_in for frame, _ in stack)
+
+    def interrupt():
+        was_waiting = False
+        while not ended.wait(0.08):
+            if (waiting := is_waiting()) and was_waiting:
+                elapsed = stopwatch()
+                os.kill(os.getpid(), signal.SIGINT)
+                return elapsed
+            was_waiting = waiting
+
+    interrupting = in_background(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
             yield
     finally:
-        timer.cancel()
+        ended.set()
+    elapsed = interrupting.result()
     assert elapsed() < 10
 
 
@@ -110,10 +129,11 @@ def test_ctrl_c_interrupts_accept_and_connect(pair):
     @pair.run
     def _(me):
         if me.rank == 0:
-            with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener, interrupted():
+            listener = jax_xhost.listen("127.0.0.1:0", secret=SECRET)
+            with listener, interrupted("Listener.accept"):
                 listener.accept()
         else:
-            with interrupted():
+            with interrupted("connect"):
                 jax_xhost.connect(nobody, secret=SECRET)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import MIB, assert_equal, eventually, over, pattern
+from harness import MIB, assert_equal, eventually, in_background, over, pattern
 from harness.member import SECRET
 from harness.network import Relay, free_ports
 
@@ -104,11 +104,23 @@ def test_a_flipped_byte_is_an_error(pair, route, warm, after):
             left = after
             me.barrier()
             with pytest.raises(jax_xhost.TransferError) as caught:
-                me.move(PAYLOAD, timeout=5).wait()
+                me.move(PAYLOAD, timeout=30).wait()
             if me.rank == 1:
                 caught.match("altered on the way")
                 got = np.asarray(caught.value.dsts).view(np.uint8)
                 assert ((got == 0) | (got == PAYLOAD.view(np.uint8))).all()
+
+
+def accept_nobody(me):
+    """Calls `accept` in rounds, until the other job gathers a true value at the end of one."""
+    with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:
+        me.gather(listener.address)
+        enough = False
+        while not enough:
+            with pytest.raises(jax_xhost.TransferTimeout):
+                listener.accept(timeout=0.3)
+            enough = me.gather()[1]
+        me.barrier()  # A relay may still be dialling.
 
 
 @over("link-encrypted")
@@ -117,16 +129,16 @@ def test_a_relay_cannot_turn_encryption_off(pair):
     def _(me):
         jax_xhost.configure(encrypt=me.job == 1)
         if me.job == 0:
-            with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:
-                me.gather(listener.address)
-                with pytest.raises(jax_xhost.TransferTimeout):
-                    listener.accept(timeout=0.6)
-                me.barrier()
+            accept_nobody(me)
         else:
-            relay = Relay(me.gather()[0], lambda data: data.replace(b"true, ", b"false,"))
-            with relay, pytest.raises(jax_xhost.TransferTimeout):
-                jax_xhost.connect(relay.address, secret=SECRET, timeout=0.4)
-            assert b"true, " in relay.from_client
+
+            def was_altered():
+                with pytest.raises(jax_xhost.TransferTimeout):
+                    jax_xhost.connect(relay.address, secret=SECRET, timeout=0.3)
+                return me.gather(b"true, " in relay.from_client)[1]
+
+            with Relay(me.gather()[0], lambda data: data.replace(b"true, ", b"false,")) as relay:
+                eventually(was_altered)
             me.barrier()
         jax_xhost.configure(encrypt=True)
 
@@ -141,13 +153,13 @@ def test_a_peer_on_rdma_is_refused(pair, route, rdma):
             with pytest.raises(jax_xhost.PeerError, match=r"rdma.*cannot be encrypted"):
                 me.move(pattern(8)).wait()
         elif me.job == 0:
-            with jax_xhost.listen("127.0.0.1:0", secret=SECRET) as listener:
-                me.gather(listener.address)
-                with pytest.raises(jax_xhost.TransferTimeout):
-                    listener.accept(timeout=0.4)
+            accept_nobody(me)
         else:
+            connecting = in_background(jax_xhost.connect, me.gather()[0], secret=SECRET)
+            eventually(lambda: me.gather(connecting.done())[1])
+            me.barrier()
             with pytest.raises(ValueError, match=r"rdma.*cannot be encrypted"):
-                jax_xhost.connect(me.gather()[0], secret=SECRET)
+                connecting.result()
         me.barrier()
         jax_xhost.shutdown()
         jax_xhost.configure(transport="tcp", encrypt=True)

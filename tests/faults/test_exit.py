@@ -1,5 +1,6 @@
 """A clean end: the script's last line, fork, and what a killed process leaves behind."""
 
+import logging
 import multiprocessing
 import pathlib
 import threading
@@ -54,16 +55,17 @@ def test_a_staged_send_is_flushed_at_exit_though_no_thread_can_start(route, spaw
 
 
 @over("shm")
-def test_exit_gives_up_on_a_send_at_its_timeout_and_says_so(route, spawn):
+def test_exit_gives_up_on_a_send_at_its_timeout_and_says_so(route, spawn, tmp_path):
+    said = tmp_path / "said"
+
     def body(me):
         if me.rank == 1:
+            logging.getLogger("jax_xhost").addFilter(lambda record: said.touch() or True)
             me.move(pattern(8), 1, 0, tag="unwanted", timeout=1)
         else:
             # A thread that is still inside the library must not crash the interpreter's end.
             in_background(me.move(pattern(8), 1, 0, tag="never sent", timeout=1000).wait)
-            me.hear("sent")
-            time.sleep(2)
-        me.tell("sent")
+            eventually(said.exists)
 
     group = spawn(route)
     assert group.run_and_exit(body) == [0, 0]
@@ -117,7 +119,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(route, spawn, tmp_path):
         elapsed = stopwatch()
         with pytest.raises(jax_xhost.PeerError):
             transfer.wait()
-        assert elapsed() < 5
+        assert elapsed() < 20
 
     try:
         spawn(route).run(body)

@@ -1,6 +1,8 @@
 """Two hosts with firewalls, NAT or only IPv6 between them. One way through is enough."""
 
+import itertools
 import logging
+import re
 import shutil
 import time
 
@@ -98,11 +100,17 @@ def test_through_firewalls(route, hosts, spawn):
 
     def neither_can_dial(me):
         connect(me)
-        with pytest.raises(jax_xhost.TransferTimeout) as caught:
-            me.move(pattern(8), timeout=0.5).wait()
         theirs, ours = (f"{hosts.addresses[rank]}:7100" for rank in (1 - me.rank, me.rank))
-        caught.match(f"{theirs}: {['a firewall refuses it', 'no answer'][me.rank]}.*{ours}")
-        caught.match("JAX_XHOST_PORTS.*JAX_XHOST_INTERFACE.*JAX_XHOST_ADVERTISE")
+        obstacle = f"{theirs}: {['a firewall refuses it', 'no answer'][me.rank]}.*{ours}"
+        tags = map(str, itertools.count())
+
+        def explanation():
+            """None for a timeout that comes before the peer has an address to dial."""
+            with pytest.raises(jax_xhost.TransferTimeout) as caught:
+                me.move(pattern(8), tag=next(tags), timeout=0.5).wait()
+            return re.search(obstacle, str(caught.value)) and caught
+
+        eventually(explanation).match("JAX_XHOST_PORTS.*JAX_XHOST_INTERFACE.*JAX_XHOST_ADVERTISE")
 
     run(neither_can_dial, ports=[7100] * 2)
 
@@ -118,7 +126,7 @@ def test_a_publisher_through_firewalls(route, hosts, spawn):
                 publish(me, publisher, 1)
                 return me.barrier()
         with jax_xhost.Subscriber(address, secret=SECRET, relay=True) as subscriber:
-            whole(subscriber.fetch(blank(me), timeout=10))
+            whole(subscriber.fetch(blank(me), timeout=20))
             assert list(jax_xhost.stats()["transports"].values()) == ["tcp"]
             return me.barrier()
 

@@ -79,6 +79,7 @@ def test_a_dropped_link_closes_once_its_transfers_have_ended(pair):
     @pair.run
     def _(me):
         me.link.close()
+        eventually(lambda: not own_threads())  # The kernel lists a joined thread a bit longer.
         before = resources()
         me.open_link()
         if me.rank == 1:

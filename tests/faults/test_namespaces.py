@@ -6,6 +6,8 @@ import jax_xhost
 from harness import MIB, assert_equal, eventually, over, pattern, pointers, stopwatch
 from harness.network import TwoHosts
 
+TIMEOUT = 2.5
+
 
 @pytest.fixture
 def hosts():
@@ -40,9 +42,9 @@ def slow_but_moving(me, hosts):
     me.barrier()
     # The large one takes 2.8 s, and the small one waits behind it through no fault of the peer's.
     elapsed = stopwatch()
-    transfers = [me.start(src, dst, timeout=1.5) for src, dst in sides]
+    transfers = [me.start(src, dst, timeout=TIMEOUT) for src, dst in sides]
     jax_xhost.synchronize()
-    assert elapsed() > 1.5
+    assert elapsed() > TIMEOUT
     if me.rank == 1:
         assert_equal([transfer.result() for transfer in transfers], [large, small])
 
@@ -54,13 +56,13 @@ def cut_in_mid_payload(me, hosts):
     before = pointers(dst)
     me.barrier()
     elapsed = stopwatch()
-    transfer = me.start(src, dst, timeout=1.5)
+    transfer = me.start(src, dst, timeout=TIMEOUT)
     if me.rank == 1:
         eventually(lambda: transfer.progress()[0])
         hosts.cut()
     with pytest.raises(jax_xhost.TransferTimeout) as caught:
         transfer.wait()
-    assert 1.5 <= elapsed() < 20
+    assert TIMEOUT <= elapsed() < 20
     if me.rank == 1:
         assert 0 < transfer.progress()[0] < values.nbytes
         assert pointers(caught.value.dsts) == before

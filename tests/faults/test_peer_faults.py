@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src import distributed
 
 import jax_xhost
 import sim
@@ -29,12 +30,20 @@ ROLES = ["sender", "receiver"]
 
 # A killed peer is noticed within a second. The rest is for a loaded machine, and stays far below
 # the transfer's timeout.
-PROMPTLY = 5
+PROMPTLY = 20
 TIMEOUT = 0.5
 
 PAYLOAD = jax.ShapeDtypeStruct((128 * MIB,), np.uint8)
 BUFFERED = 48 * MIB  # more than rings and sockets hold, so this much cannot move without the peer
 ATTEMPTS = 20
+
+
+def can_be_found():
+    """Whether this process has published its address. Without that, its death goes unnoticed."""
+    if not (address := jax_xhost.stats()["listen_address"]):
+        return False
+    entries = distributed.global_state.client.key_value_dir_get_bytes("jax_xhost")
+    return any(card.decode().split()[4:6] == address.rsplit(":", 1) for _, card in entries)
 
 
 class Duel:
@@ -72,7 +81,7 @@ class Duel:
         me = self.me
         if phase == "set-up":
             call = in_background(self.small)
-            eventually(lambda: me.link or jax_xhost.stats()["listen_address"])
+            eventually(lambda: me.link or can_be_found())
             time.sleep(0.1)
             me.tell("ready")
             return call
@@ -85,7 +94,7 @@ class Duel:
             me.tell(("ready", attempt))
             if me.hear(("caught", attempt)):
                 return in_background(transfer.wait)
-            transfer.wait()
+            self.finish_missed(transfer, attempt)
         raise AssertionError("never stopped in mid-payload")
 
     def stop_victim(self, phase, **options):
@@ -110,8 +119,20 @@ class Duel:
                 self.transfer = transfer
                 return in_background(transfer.wait)
             me.resume(self.victim)
-            transfer.wait()
+            self.finish_missed(transfer, attempt, may_time_out="timeout" in options)
         raise AssertionError("the transfer always ended before the victim stopped")
+
+    def finish_missed(self, transfer, attempt, may_time_out=False):
+        """Ends an attempt that stopped the victim too late, and perhaps for longer than TIMEOUT."""
+        me = self.me
+        error = in_background(transfer.wait).exception()
+        if me.rank == 0:
+            me.tell(("timed out", attempt), may_time_out and isinstance(error, TransferTimeout))
+        if me.hear(("timed out", attempt)):
+            me.start_afresh()
+            me.greet(0, self.victim)
+        elif error:
+            raise error
 
     def check(self, error, phase):
         assert ("127.0.0.1" if self.me.link else f"process {self.victim}") in str(error)

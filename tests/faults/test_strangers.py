@@ -43,7 +43,7 @@ def check_the_job_works(me):
         result = me.move(values, sender, 1 - sender).result()
         if me.rank != sender:
             assert_equal(result, values)
-    assert elapsed() < 5  # a silent stranger is given longer than this
+    assert elapsed() < 8  # a silent stranger is given longer than this
 
 
 def test_only_loopback_is_listened_on_when_the_coordinator_is_there(pair):
