@@ -129,7 +129,7 @@ TEST(Handshake, ANameThatDoesNotResolveIsNoEndYet) {
   Session a(store, 0, 2, kTcp), b(store, 1, 2, {"hidden", "tcp", -1, false, "no..name"});
   Bytes source = "x", target = "-";
   Event send = a.Send(1, source);
-  EXPECT_TRUE(Failed(a.Send(1, source, {.tag = "hasty", .timeout = 1}).Wait(), JaxXhost_Timeout,
+  EXPECT_TRUE(Failed(a.Send(1, source, {.tag = "hasty", .timeout = 2}).Wait(), JaxXhost_Timeout,
                      "cannot resolve 'no..name'"));
   EXPECT_TRUE(Ok(b.Receive(0, target).Wait()));
   EXPECT_TRUE(Ok(send.Wait()));

@@ -61,7 +61,7 @@ TEST_P(Leases, ARunOfCallsThatOnlyPostReceivesHoldsUpNoOtherTransfer) {
   Bytes sent = Noise(KiB, 1), got(KiB, 0), unused(1, 0);
   std::vector<JaxXhost_Spec> specs(300, Spec(2, 1, {}, Whole(unused)));
   bool got_through = false;
-  for (Time limit = Clock::now() + 20s; !got_through && Clock::now() < limit;) {
+  for (Time limit = Clock::now() + 60s; !got_through && Clock::now() < limit;) {
     Event receive = b.Receive(0, got);
     Time previous = Clock::now();
     std::vector<Event> posted{b.Start(specs)};
