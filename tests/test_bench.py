@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import types
 
 import jax
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 
 import jax_xhost
-from harness import in_background
+from harness import eventually, in_background
 from jax_xhost.cli import _machine, main
 from jax_xhost.cli._arguments import KIB, MIB
 from jax_xhost.cli._launcher import reserved_port
@@ -250,8 +251,8 @@ def test_converting_is_compared_with_converting_first(tmp_path):
     _, [result] = bench(tmp_path, "--transports=shm", "--workloads=convert")
     streamed, all_first = result["rows"]
     assert streamed["wrong"] == all_first["wrong"] == 0
-    time = only_round(result, "time / that of converting first")
-    assert time == streamed["p50"] / all_first["p50"]
+    ratio = only_round(result, "time / that of converting first")
+    assert ratio == streamed["p50"] / all_first["p50"]
     assert 0 < all_first["compiling"] < all_first["first"]
     assert result["ratios"] == {"compilations in later calls": 0}
 
@@ -290,13 +291,16 @@ def test_a_servers_event_loop_is_measured_during_long_steps(tmp_path):
     assert crowd["wrong"] == 0 and crowd["added_threads"] < 10  # XLA's pools may grow.
 
 
-def test_a_program_from_another_thread_queues_behind_the_steps():
+def test_a_program_from_another_thread_queues_behind_the_steps(monkeypatch):
+    ended = []  # Noted by the steps themselves, since the thread that counts them may lag.
+    clock = types.SimpleNamespace(sleep=lambda seconds: ended.append(time.sleep(seconds)))
+    monkeypatch.setattr(_steps, "time", clock)
     x = jnp.arange(8)
     program = jax.jit(lambda x: x[1:]).lower(x).compile()
     with _steps.one_queue(), _steps.training() as steps:
-        for _ in range(3):
-            in_background(lambda: program(x).block_until_ready()).result()
-        assert steps() >= 3
+        in_background(lambda: program(x).block_until_ready()).result()
+        assert len(ended) >= 1 + _steps.QUEUE_DEPTH  # The first only compiles.
+        eventually(lambda: steps() >= 3)
 
 
 @pytest.mark.slow

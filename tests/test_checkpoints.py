@@ -19,7 +19,7 @@ import jax_xhost
 from harness import MIB, eventually, over
 from harness.group import free_address
 from harness.member import SECRET
-from jax_xhost.cli import _secret, main
+from jax_xhost.cli import _ls, _secret, main
 from jax_xhost.cli._arguments import CommandError
 from jax_xhost.cli._checkpoints._format import DTYPES
 from jax_xhost.cli._checkpoints._reading import Checkpoint
@@ -178,9 +178,15 @@ def test_a_file_that_is_replaced_after_its_header_was_read_is_refused(tmp_path):
 
 def test_a_pull_that_is_terminated_leaves_nothing(served, tmp_path):
     command = [*COMMAND, "pull", served[0], tmp_path / "out", "--at-least", "13"]
+
+    def is_waiting():
+        subscribers = _ls.ask(served[0], SECRET).subscribers
+        return any(each.name.endswith(f":{waiting.pid}") and each.fetches for each in subscribers)
+
     with subprocess.Popen(command, env=ENV) as waiting:
         try:
-            eventually(lambda: list(tmp_path.iterdir()), timeout=60, interval=0.05)
+            eventually(is_waiting, timeout=60, interval=0.05)
+            assert list(tmp_path.iterdir())
         finally:
             waiting.terminate()
     assert waiting.returncode == 128 + signal.SIGTERM and not list(tmp_path.iterdir())

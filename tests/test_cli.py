@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import eventually
 from jax_xhost.cli import main
 
 COMMAND = [sys.executable, "-m", "jax_xhost"]
@@ -60,9 +61,16 @@ def running(path):
     ) as launcher:
         try:
             lines = [launcher.stdout.readline() for _ in range(2)]
+            eventually(lambda: passes_signals_on(launcher.pid))
             yield launcher, [int(pid) for line in lines for pid in line.split()[1:]]
         finally:
             launcher.kill()
+
+
+def passes_signals_on(pid):
+    """The launcher sets its handlers after it has started the processes, and SIGTERM's last."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(caught, 16) >> (signal.SIGTERM - 1) & 1
 
 
 def is_alive(pid):

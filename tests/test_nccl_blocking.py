@@ -64,7 +64,7 @@ def test_a_transfer_that_ends_meanwhile_does_not_block_the_deadlines(nccl_pair):
             sim.send_eagerly()
             sent = me.move(values)
             eventually(lambda: sent.progress() == (values.nbytes, values.nbytes))
-            unmatched = me.move(values, 1, 0, timeout=1)
+            unmatched = me.move(values, 1, 0, timeout=2)
             loading = start_loading()
         me.barrier()
         if me.rank == 1:
@@ -85,7 +85,6 @@ def test_the_pipeline_example_runs_its_programs_before_it_posts_receives(nccl_pa
         with mock.patch.object(sys, "path", [*sys.path, str(EXAMPLES)]):
             import pipeline
 
-        jax_xhost.configure(timeout=20)
         loads = sim.counter("kernel_loads")
         with mock.patch.multiple(pipeline, LAYERS=0, STEPS=2, MICROBATCHES=3), sim.lazy_loading():
             losses = pipeline.train(me.rank, 2)

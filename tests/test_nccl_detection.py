@@ -75,6 +75,6 @@ def test_a_swapped_launch_order_of_unequal_sizes_ends_in_an_error(nccl_pair):
         before = sim.counter("size_mismatches")
         sim.reverse_groups(me.rank == 0)
         with pytest.raises(jax_xhost.TransferError):
-            me.move([pattern(KIB), pattern(2 * KIB)], timeout=1).wait()
+            me.move([pattern(KIB), pattern(2 * KIB)], timeout=20).wait()
         if me.rank == 1:
             eventually(lambda: sim.counter("size_mismatches") == before + 1)

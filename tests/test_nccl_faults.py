@@ -139,7 +139,7 @@ def test_an_error_does_not_wait_for_another_peers_receive(shared_group, when):
             if when != "running":
                 sim.fail("ncclGroupEnd")
             with pytest.raises(jax_xhost.TransferError):
-                me.move(values, 1, 0, timeout=0.2).wait()
+                me.move(values, 1, 0, timeout=0.2 if when == "running" else TIMEOUT).wait()
             eventually(lambda: sim.leaks().get("aborts"))
             assert not healthy.done()
         me.barrier()

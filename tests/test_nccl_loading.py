@@ -87,5 +87,9 @@ def test_an_nccl_that_never_connects_points_to_staging(nccl_pair):
         values = pattern(KIB)
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
         me.barrier()
+        if me.rank == 0:
+            me.hear("offered")  # Or it would time out while it waits for the peer's call.
+        transfer = me.start(src, dst, tag="a new lane", timeout=[1, 60][me.rank])
+        me.tell("offered")
         with pytest.raises(jax_xhost.TransferError, match=CURE):
-            me.transfer(src, dst, tag="a new lane", timeout=1)
+            transfer.wait()

@@ -56,7 +56,7 @@ def test_a_transfer_that_fails_in_mid_read_spares_the_others(pair, failing):
                 me.start(src, sums, accumulate=True),
                 me.start(src, doomed, tag=tag, timeout=1.5),
             ]
-            eventually(lambda: transfers[1].progress()[0], interval=0)
+            eventually(lambda: transfers[1].progress()[0] or transfers[1].done(), interval=0)
             me.stop(1 - survivor)
             eventually(transfers[1].done)
             me.resume(1 - survivor)

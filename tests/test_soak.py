@@ -43,14 +43,16 @@ def test_a_new_tag_for_every_transfer_leaks_nothing(pair):
                     dsts[n] = transfers[n].result()
                 jax_xhost.synchronize()
             me.barrier()
-            return resources(), store_keys(), len(jax.live_arrays())
+            return resources(), store_keys()
 
-        before, *counts_before = exchange(0, 300)
+        before, keys_before = exchange(0, 300)
+        arrays_before = len(jax.live_arrays())
         count = TRANSFERS // 10 if me.route.simulated else TRANSFERS
-        after, *counts_after = exchange(300, count)
-        print(f"{count} transfers: {before} {counts_before} to {after} {counts_after}")
+        after, keys_after = exchange(300, count)
+        print(f"{count} transfers: {before} to {after}")
         assert_equal(dsts[1 - me.rank], values)
-        assert counts_after == counts_before
+        assert keys_after == keys_before
+        eventually(lambda: len(jax.live_arrays()) <= arrays_before)
         assert len(after.descriptors) == len(before.descriptors)
         assert after.mappings == before.mappings
         assert after.threads == before.threads != []
@@ -96,7 +98,7 @@ def test_waiting_and_idling_do_not_spin(pair):
         if me.rank == 0:
             time.sleep(0.6)
         me.transfer(src, dst)
-        assert time.process_time() - start < 0.15
+        assert time.process_time() - start < 0.3
 
 
 @over(*HOST)

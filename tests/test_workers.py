@@ -17,9 +17,12 @@ def test_a_paused_task_runs_again_though_its_worker_is_woken_just_as_it_falls_du
         return pauses.pop() if pauses else done.set()
 
     try:
-        workers.submit(lambda: done.wait(60) and None)  # It keeps the other worker away.
+        workers.submit(lambda: done.wait() and None)  # It keeps the other worker away.
         workers.submit(task)
-        assert done.wait(30), f"it stopped with {len(pauses)} pauses to go"
+        left = len(pauses)
+        while not done.wait(15):
+            assert len(pauses) < left, f"it stopped with {left} pauses to go"
+            left = len(pauses)
     finally:
         done.set()
         workers.stop()

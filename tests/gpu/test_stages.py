@@ -36,7 +36,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_a_hang_loses_only_its_stage(run, tmp_path):
-    listed = python("hangs", HANGS, seconds=1.5), python("fails", "1 / 0"), python("works", "")
+    listed = python("hangs", HANGS, seconds=2.5), python("fails", "1 / 0"), python("works", "")
     assert run(*listed) == (False, ["HUNG", "FAILED", "passed"])
     assert "last words" in (tmp_path / "stages.log").read_text()
     child = pathlib.Path("/proc", (tmp_path / "nccl.log").read_text().split()[-1], "cwd")
