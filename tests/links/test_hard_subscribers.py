@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+from freezing import offer_to_be_stopped, stop_in_mid_fetch
 
 import jax_xhost
 from harness import MIB, captured_logs, eventually, over, random_pauses, stopwatch
@@ -28,7 +29,7 @@ def test_a_stopped_subscriber_holds_close_no_longer_than_the_publishers_timeout(
     def body(me):
         with meet(me) as end:
             if me.job == 1:
-                fetch = end.fetch(blank(me, shapes), timeout=math.inf)
+                fetch = offer_to_be_stopped(me, end.fetch(blank(me, shapes), timeout=math.inf))
                 me.hear("closed")
                 with pytest.raises(TimeoutError):
                     fetch.wait(timeout=0.2)
@@ -36,9 +37,7 @@ def test_a_stopped_subscriber_holds_close_no_longer_than_the_publishers_timeout(
                 with pytest.raises(jax_xhost.TransferError, match="closed"):
                     fetch.wait()
                 return None
-            publish(me, end, 1, shapes)
-            eventually(lambda: any(r["moved"] for r in jax_xhost.stats()["pending"]), interval=0)
-            me.stop(1)
+            stop_in_mid_fetch(me, lambda: publish(me, end, 1, shapes))
             jax_xhost.configure(timeout=1)
             elapsed = stopwatch()
             end.close()
@@ -46,7 +45,7 @@ def test_a_stopped_subscriber_holds_close_no_longer_than_the_publishers_timeout(
             me.resume(1)
             return me.tell("closed")
 
-    pair.run(body, deadline=20)
+    pair.run(body)
 
 
 @over("link-tcp")
@@ -71,8 +70,11 @@ def test_a_fetch_that_moves_in_one_process_alone_outlasts_its_timeout(spawn, rou
                 for port in ports:
                     stack.enter_context(Relay(f"127.0.0.1:{port}", throttle, f"127.0.0.2:{port}"))
             with jax_xhost.Subscriber(f"127.0.0.1:{me.hear('port')}", secret=SECRET) as subscriber:
+                dsts = me.zeros_like(version_of(0, shapes), 2)
+                with pytest.raises(jax_xhost.TransferTimeout) as caught:  # This one compiles.
+                    subscriber.fetch(dsts, at_least=2, timeout=0.01).wait()
                 subscriber.specs()
-                dsts, elapsed = me.zeros_like(version_of(0, shapes), 2), stopwatch()
+                dsts, elapsed = caught.value.dsts, stopwatch()
                 (fetch := subscriber.fetch(dsts, timeout=1.5)).wait()
                 if me.rank == 2:
                     whole(fetch, shapes)

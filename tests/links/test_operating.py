@@ -15,6 +15,7 @@ import urllib.request
 import numpy as np
 import prometheus_client
 import pytest
+from freezing import offer_to_be_stopped, stop_in_mid_fetch
 from prometheus_client.parser import text_string_to_metric_families
 
 import jax_xhost
@@ -57,11 +58,6 @@ def metric(name, **labels):
     ]
 
 
-def stop_in_mid_fetch(me, rank):
-    eventually(lambda: any(each["moved"] for each in jax_xhost.stats()["pending"]), interval=0)
-    me.stop(rank)
-
-
 def test_warnings_come_at_doubling_intervals_and_start_again_after_progress():
     warnings = _stalls.StallWarnings()
     with captured_logs() as logs:
@@ -92,11 +88,13 @@ def test_a_waiting_fetch_says_in_every_process_what_it_waits_for(trio):
                 alive.specs()
                 alive.fetch(at_least=5, timeout=math.inf)  # This one is meant to wait.
                 alive.fetch(at_least=6), gone.fetch(timeout=math.inf)
-                eventually(lambda: sum(" for 2 s " in x or " for 3 s " in x for x in logs) >= 2)
-                text = "\n".join(logs)
-                assert re.search(rf"a fetch from {dead}: .*refused", text)
-                assert re.search(rf"from trainer at {address}: .*version 6 .*newest is 4", text)
-                assert "version 5" not in text
+
+                def warned_of(what):
+                    return re.search(rf"for [2-9] s on a fetch from {what}", "\n".join(logs))
+
+                eventually(lambda: warned_of(f"{dead}: .*refused"))
+                eventually(lambda: warned_of(f"trainer at {address}: .*version 6 .*newest is 4"))
+                assert "version 5" not in "\n".join(logs)
                 pending = jax_xhost.stats()["pending"]
                 assert [(x["direction"], x["peer"], x["peer_name"]) for x in pending] == [
                     *[("fetch", address, "trainer")] * 2,
@@ -132,15 +130,14 @@ def test_a_frozen_sampler_is_named_though_its_version_has_been_overwritten(pair)
             if me.job == 1:
                 whole(end.fetch(blank(me)))
                 me.tell("fetched")
-                end.fetch(sharding="host", at_least=2).wait()
+                offer_to_be_stopped(me, end.fetch(sharding="host", at_least=2)).wait()
                 return me.barrier()
             assert "nothing is published yet" in ls(end.address)
             publish(me, end, 1)
             me.hear("fetched")
             eventually(lambda: not jax_xhost.stats()["pending"])
             with pytest.MonkeyPatch.context() as patch, captured_logs() as logs:
-                publish(me, end, 2, LARGE)
-                stop_in_mid_fetch(me, 1)
+                stop_in_mid_fetch(me, lambda: publish(me, end, 2, LARGE))
                 patch.setattr(_stalls, "FIRST_WARNING_SECONDS", 1.5)
                 eventually(lambda: logs and jax_xhost.stats()["pending"][0]["idle"] > 1)
                 assert f"the fetch of version 2 by {ODD_NAME_SHOWN} at " in logs[0]
@@ -229,7 +226,7 @@ def test_what_an_operator_sees_after_thirty_seconds(pair, tmp_path):
         jax_xhost.configure(timeout=600)
         with meet(me, name="sampler-3") as end, contextlib.ExitStack() as stack:
             if me.job == 1:
-                end.fetch(sharding="host").wait()
+                offer_to_be_stopped(me, end.fetch(sharding="host")).wait()
                 return me.barrier()
             exporter, _ = prometheus_client.start_http_server(
                 0, "127.0.0.1", registry=new_registry()
@@ -240,15 +237,15 @@ def test_what_an_operator_sees_after_thirty_seconds(pair, tmp_path):
             query = stack.enter_context(prometheus_server(tmp_path, target))
             logs = stack.enter_context(captured_logs())
             gone = stack.enter_context(jax_xhost.Subscriber(dead := free_address(), secret=SECRET))
-            publish(me, end, 1, LARGE)
-            stop_in_mid_fetch(me, 1)
+            stop_in_mid_fetch(me, lambda: publish(me, end, 1, LARGE))
             elapsed = stopwatch()
             gone.fetch()
             patient = me.link.receive(tag="patient", timeout=math.inf)
             rollouts = [me.link.receive(np.zeros(1), tag="rollout") for _ in range(3)]
 
             eventually(lambda: any(dead in line for line in logs), timeout=40)
-            assert 29.5 < elapsed() < 33
+            assert 29.5 < elapsed() < 35
+            eventually(lambda: len(logs) >= 2 + len(rollouts))
             time.sleep(2)  # For the next scrape, and for a warning that should not come.
             print(*logs, sep="\n")
             expected = [

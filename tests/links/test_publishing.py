@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from freezing import offer_to_be_stopped, stop_in_mid_fetch
 
 import jax_xhost
 from harness import (
@@ -36,6 +37,11 @@ pytestmark = over("link")
 def snapshots(publisher):
     store = publisher._loop.member.store
     return publisher._loop.between_steps(lambda: [store.leaves(key) for key in store.held()])
+
+
+def is_awaited(publisher, at_least):
+    status = publisher._loop.between_steps(publisher._loop.status)
+    return any(fetch.at_least == at_least for each in status.subscribers for fetch in each.fetches)
 
 
 @over(*BACKENDS)
@@ -158,7 +164,8 @@ def test_a_fetch_that_is_wrong_cancelled_or_late_spoils_nothing(shared_group, ro
             if me.job == 0:
                 publish(me, end, 1)
                 me.hear("waiting")
-                return publish(me, end, 7)
+                eventually(lambda: is_awaited(end, 6))
+                return publish(me, end, 7)  # It then closes at once.
             for shapes, options, words in [
                 ({"c": (8, 64)}, {}, "'c' of dsts is not published"),
                 (
@@ -172,7 +179,7 @@ def test_a_fetch_that_is_wrong_cancelled_or_late_spoils_nothing(shared_group, ro
                 with pytest.raises(jax_xhost.MismatchError, match=words) as caught:
                     end.fetch(blank(me, shapes), **options).result()
                 assert_equal(caught.value.dsts, jax.tree.map(np.zeros_like, version_of(0, shapes)))
-            dsts = blank(me, spec=("x",))
+            dsts = end.fetch(blank(me, spec=("x",))).result()  # So that the next compiles nothing.
             with pytest.raises(TypeError, match="at_least"):
                 end.fetch(dsts, at_least="7")
             with pytest.raises(jax_xhost.TransferTimeout, match="version 7 or later") as caught:
@@ -187,8 +194,7 @@ def test_a_fetch_that_is_wrong_cancelled_or_late_spoils_nothing(shared_group, ro
                 fetch.wait()
             assert caught.value.cancelled
 
-            fetch = end.fetch(dsts or caught.value.dsts, at_least=7)
-            time.sleep(0.5)  # For its request to arrive. The publisher then closes at once.
+            fetch = end.fetch(dsts or caught.value.dsts, at_least=6)
             me.tell("waiting")
             whole(fetch)
             assert fetch.version == 7
@@ -233,6 +239,7 @@ def test_a_subscriber_outlives_its_trainer_and_takes_the_next_ones_older_version
             return
         with jax_xhost.Subscriber(address, secret=SECRET) as subscriber:
             assert subscriber.newest() is None
+            eventually(lambda: "refused" in subscriber._loop.fetch_leader.obstacle.text)
             with pytest.raises(jax_xhost.TransferTimeout, match="refused") as caught:
                 subscriber.fetch(blank(me), timeout=0.3).wait()
             me.tell("subscribed")
@@ -276,16 +283,12 @@ def test_a_stopped_subscriber_costs_the_trainer_one_snapshot_and_no_wait(pair):
     def _(me):
         with meet(me) as end:
             if me.job == 1:
-                fetch = end.fetch(blank(me, shapes))
-                eventually(lambda: fetch.progress()[0])
-                me.tell("fetching")
+                fetch = offer_to_be_stopped(me, end.fetch(blank(me, shapes)))
                 whole(fetch, shapes)
                 assert fetch.version == 1
                 return me.tell("fetched")
             params = me.array(version_of(1, shapes), spread(me))
-            end.publish(params, version=1)
-            eventually(lambda: any(r["moved"] for r in jax_xhost.stats()["pending"]), interval=0)
-            me.stop(1)
+            stop_in_mid_fetch(me, lambda: end.publish(params, version=1))
             for number in range(2, 8):
                 end.publish(params := jax.tree.map(increment, params), version=number)
                 jax_xhost.synchronize()
@@ -303,6 +306,8 @@ def test_subscribers_that_come_and_go_leave_nothing_behind(pair):
             address, seen = me.gather(getattr(end, "address", None))[0], []
             if me.job == 0:
                 publish(me, end, 1)
+            else:
+                end.specs()  # It has then opened all that it keeps.
             for rounds in (5, count):
                 for number in range(rounds * me.job):
                     with jax_xhost.Subscriber(address, secret=SECRET, relay=number % 2) as other:
