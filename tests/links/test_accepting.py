@@ -53,8 +53,9 @@ def test_a_listener_says_when_it_is_out_of_descriptors(pair):
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
             try:
                 me.tell("address", listener.address)
+                eventually(lambda: listener._room.acceptor.obstacle)
                 with pytest.raises(jax_xhost.TransferTimeout) as caught:
-                    listener.accept(timeout=1)
+                    listener.accept(timeout=0.1)
             finally:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
             caught.match("Too many open files.*ulimit -n")

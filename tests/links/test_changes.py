@@ -165,6 +165,8 @@ def test_changes_are_found_after_convert_beside_every_other_kind_of_leaf(pair, m
                 tree = both.fetch(None if both.trains else tree, check=False)
                 assert step == 1 or both.moved < 10_000
                 if both.trains:
+                    # Until it has heard that the fetch has ended, it would spare that snapshot.
+                    eventually(lambda: both.end.subscribers()[0].version == both.version)
                     store = both.end._loop.member.store
                     snapshots.add(str(pointers(store.leaves(max(store.held()))["w/0"])))
                     continue

@@ -60,6 +60,8 @@ def test_a_stopped_sampler_holds_two_parts_and_no_other_sampler_until_it_is_cut_
             me.tell("stopped")
             me.hear("fetched")
             part = second["w0"].size * 0.25 * 5  # A change takes 5 bytes.
+            # The other sampler's last acknowledgement may still be on its way.
+            eventually(lambda: len({each["peer"] for each in jax_xhost.stats()["pending"]}) == 1)
             eventually(lambda: bytes_held() > part)
             assert bytes_held() < 2.5 * part
             publisher.publish(me.array(second, 0), version=3)
@@ -165,17 +167,14 @@ def test_a_fetch_keeps_its_timeout_while_its_changes_cannot_be_written(pair, hel
     def _(me):
         first, second = versions(4, 1 << 16, 0.6)  # More launches than a device's queue holds.
         with _steps.one_queue(), meet(me, history=1) as end:
-            if me.job == 0:
-                for version in 0, 1:  # So that the next has nothing to compile.
-                    end.publish(me.array(first, 0), version=version)
-                me.hear("held")
-                end.publish(me.array(second, 0), version=2)
-            else:
-                weights = end.fetch(me.zeros_like(first, 1), at_least=1).result()
-                fetch = end.fetch(weights, at_least=2, timeout=2)
-                eventually(lambda: fetch._local.announced)  # Its destinations are free.
-                with held():
-                    me.tell("held")
+            weights = start_one_behind(me, end, first, second)
+            me.barrier()
+            if me.job == 1:
+                with contextlib.ExitStack() as stack:
+                    with end._loop._lock:  # So that it neither asks nor counts the time yet.
+                        fetch = end.fetch(weights, at_least=2, timeout=2)
+                        eventually(fetch._local.destinations.is_ready)
+                        stack.enter_context(held())
                     with pytest.raises(jax_xhost.TransferTimeout, match="no more bytes") as caught:
                         fetch.wait(timeout=15)
                 for path, x in caught.value.dsts.items():

@@ -1,5 +1,6 @@
 """A publish that fails announces nothing, and spoils as little as it can."""
 
+import contextlib
 import itertools
 import sys
 
@@ -8,9 +9,11 @@ import numpy as np
 import pytest
 
 import jax_xhost
+from conformance.test_staging_programs import device_held
 from harness import MIB, assert_equal, holds, out_of_memory, over, stopwatch
 from harness.member import SECRET
 from harness.publishing import blank, meet, publish, spread, version_of, whole
+from jax_xhost.cli.bench import _steps
 
 pytestmark = over("link")
 
@@ -33,7 +36,7 @@ def test_a_publish_that_runs_out_of_memory_leaves_the_last_version_and_its_own_n
                 publish(me, end, 2)
                 return me.hear("fetched again")
             me.hear("failed")
-            whole(fetch := end.fetch(blank(me), timeout=5))
+            whole(fetch := end.fetch(blank(me)))
             assert fetch.version == end.newest() == 1 and set(end.specs()) == {"a", "b"}
             me.tell("fetched")
             whole(end.fetch(blank(me), at_least=2))
@@ -48,9 +51,12 @@ def test_a_version_whose_computation_fails_later_spoils_no_other(trio):
             for number in 1, 2, 3, 4:
                 if me.job == 0:
                     leaf = me.array(values + number, 1)
-                    if number == 2 and holds(leaf):
-                        leaf = out_of_memory(leaf)
-                    end.publish({"w": leaf}, version=number)
+                    with contextlib.ExitStack() as stack:
+                        if number == 2 and holds(leaf):
+                            stack.enter_context(_steps.one_queue())
+                            stack.enter_context(device_held())  # Or publish might see it fail.
+                            leaf = out_of_memory(leaf)
+                        end.publish({"w": leaf}, version=number)
                 else:
                     fetch = end.fetch({"w": me.zeros_like(values, 2)}, at_least=number)
                     if number == 2:

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import jax_xhost
+from conformance.test_staging_programs import device_held
 from harness import eventually, over, slow_copy
 from harness.publishing import blank, meet, publish
 from jax_xhost._publishing._data_links import SessionLink
 from jax_xhost._publishing._protocol import _messages as m
 from jax_xhost._publishing._protocol._fetch_leader import FetchLeader
+from jax_xhost.cli.bench import _steps
 
 
 class EndlessReceive:
@@ -63,9 +65,10 @@ def test_waiting_for_destinations_that_are_being_computed_counts(pair):
                 end.publish({"w": me.array(values, 0)}, version=1)
                 return me.barrier()
             dsts = end.fetch({"w": me.array(values, 1)}).result()
-            fetch = end.fetch({"w": slow_copy(dsts["w"], 1000)}, timeout=0.01)
-            with pytest.raises(jax_xhost.TransferTimeout, match="still uses its destinations"):
-                fetch.wait()
+            with _steps.one_queue(), device_held():
+                fetch = end.fetch({"w": slow_copy(dsts["w"], 1)}, timeout=0.01)
+                with pytest.raises(jax_xhost.TransferTimeout, match="still uses its destinations"):
+                    fetch.wait()
             return me.barrier()
 
 

@@ -112,7 +112,8 @@ def test_a_fetch_whose_version_is_replaced_by_another_tree_gives_that_tree(trio)
             me.hear("replaced")
             replaced.set()
             whole(fetch, other)
-            assert fetch.version == 2 and ("b", (4, 8)) in seen
+            assert fetch.version == 2
+            eventually(lambda: ("b", (4, 8)) in seen)  # Nothing waits for the first choice.
             return me.barrier()
 
 

@@ -51,7 +51,8 @@ def test_a_crowd_of_subscribers_costs_the_trainer_no_thread_and_no_port(spawn, r
         eventually(
             lambda: [s.version for s in publisher.subscribers()] == [1] * subscribers, 600, 0.1
         )
-        time.sleep(4)  # Idle links are kept for a few seconds.
+        links = publisher._loop.member.links
+        eventually(lambda: not links.numbers(), interval=0.1)  # Idle ones are kept for a while.
         return resources(), listening_ports()
 
     def body(me):
@@ -117,6 +118,8 @@ def test_departed_subscribers_leave_no_descriptors_to_the_garbage_collector(pair
             address, counts = me.gather(getattr(end, "address", None))[0], []
             if me.job == 0:
                 publish(me, end, 1)
+            else:
+                end.specs()  # It has then opened all that it keeps.
             for _ in range(2):
                 for _ in range(5 * me.job):
                     with jax_xhost.Subscriber(address, secret=SECRET) as other:
@@ -143,7 +146,7 @@ def test_a_failed_fetch_that_is_dropped_frees_its_destinations(pair, asked):
                     with contextlib.suppress(jax_xhost.TransferTimeout):
                         fetch.wait()
                 del fetch
-                eventually(lambda: sum(x.nbytes for x in jax.live_arrays()) <= before, timeout=2)
+                eventually(lambda: sum(x.nbytes for x in jax.live_arrays()) <= before)
                 if not asked:
                     with pytest.raises(jax_xhost.TransferTimeout):
                         jax_xhost.synchronize()
@@ -167,7 +170,7 @@ def test_ctrl_c_while_opening_leaves_no_thread(pair, kind):
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(threading.Thread, "start", start_and_interrupt)
             getattr(jax_xhost, kind)(address, secret=SECRET)
-        eventually(lambda: own_threads() == before, timeout=3)
+        eventually(lambda: own_threads() == before)
         jax_xhost.listen(address, secret=SECRET).close()
 
 

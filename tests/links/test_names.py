@@ -53,12 +53,14 @@ def test_linked_jobs_call_each_other_by_name(trio):
             link = jax_xhost.connect(me.gather()[0], secret=SECRET, name="sampler\n")
         with link:
             assert link.peer_name == ["sampler\\n", "trainer 0"][me.job]
-            transfer = link.receive(0, tag=f"unanswered {me.job}", timeout=1)
+            transfer = link.receive(0)
             assert {entry["peer_name"] for entry in jax_xhost.stats()["pending"]} == {
                 link.peer_name
             }
+            me.barrier()
+            link.send(0).wait(), transfer.wait()
             with pytest.raises(jax_xhost.TransferTimeout, match=re.escape(link.peer_name)):
-                transfer.wait()
+                link.receive(0, tag=f"unanswered {me.job}", timeout=0.1).wait()
             me.barrier()
 
 

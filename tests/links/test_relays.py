@@ -17,11 +17,13 @@ def test_six_relays_with_other_shardings_cost_the_publisher_at_most_two_copies(t
     def body(me):
         with pytest.MonkeyPatch.context() as patch, meet(me, relay=True) as end:
             patch.setattr(_selecting, "MIN_PART_BYTES", MIB)
+            patch.setattr(_grants, "STALL_SECONDS", 30)
             address = me.gather(getattr(end, "address", None))[0]
             if me.job == 0:
                 me.hear("asked")
                 publish(me, end, 1, SHAPES)
                 me.hear("fetched")
+                eventually(lambda: not jax_xhost.stats()["pending"])
                 sent = jax_xhost.stats()["bytes_sent"]
                 me.tell(f"counted {me.rank}")
                 return sent
@@ -45,7 +47,7 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
     def body(me):
         jax_xhost.configure(transport="tcp", timeout=60)
         _selecting.MIN_PART_BYTES = MIB
-        _grants.STALL_SECONDS = 2 if fate == "stopped" else 30
+        _grants.STALL_SECONDS = 30
         with meet(me, relay=True) as end:
             if me.job == 0:
                 # The last leaf comes late, so that the relay stays midway.
@@ -75,6 +77,8 @@ def test_a_relay_passes_on_what_it_has_so_far_and_its_loss_costs_only_time(route
             assert fetch._local.grant.relayed
             me.tell("midway")
             {"killed": me.kill, "stopped": me.stop}.get(fate, lambda _: me.hear("closed"))(2)
+            if fate == "stopped":
+                _grants.STALL_SECONDS = 1
             me.tell("lost")
             whole(fetch, SHAPES)
             assert fetch._local.grant.attempt == 2
