@@ -105,6 +105,11 @@ def announce_early(engine):
     time.sleep(1)
 
 
+def wait_until_dropped():
+    """For a sampler at work. Its receive of the next request ends when the trainer gives it up."""
+    eventually(lambda: not jax_xhost.stats()["pending"], interval=0.02)
+
+
 def dawdle(seed):
     random = np.random.default_rng(seed)
     return lambda prompts: time.sleep(random.random() / 100)

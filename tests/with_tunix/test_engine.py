@@ -34,7 +34,7 @@ def test_any_number_of_prompts_and_samplers_keeps_order_and_has_the_latest_weigh
                 me.tell(f"start {name}")
                 names.append(name)
                 wait_for(engine, *names)
-                seen = set()
+                seen, elapsed = set(), stopwatch()
                 for count in [*range(1, 12), 64]:
                     for _ in range(count % 3):
                         stamp += 1
@@ -45,7 +45,9 @@ def test_any_number_of_prompts_and_samplers_keeps_order_and_has_the_latest_weigh
                     assert len(output.logprobs) == len(output.left_padded_prompt_tokens) == count
                     assert stamps(output) == {stamp}
                     seen |= authors(output)
-                assert seen == set(names)
+                while seen != set(names):  # One may have been fetching all the while.
+                    assert elapsed() < 30, seen
+                    seen |= authors(engine.generate(numbers(len(names)), CONFIG))
 
 
 def test_threads_share_the_samplers(jobs):
@@ -162,6 +164,7 @@ def test_a_frozen_sampler_loses_its_batch_and_comes_back_with_new_weights(jobs):
             assert engine.generate(numbers(2), CONFIG).text == ["0 by s2", "1 by s2"]
             assert any("s1 is lost" in line and "go to another" in line for line in logs), logs
             engine.update_params(nnx.state(Stamp(5)))
+            assert stamps(engine.generate(["1"], CONFIG)) == {5}
             me.resume(1)
             wait_for(engine, "s1", "s2")
             output = engine.generate(numbers(2), CONFIG)
@@ -172,7 +175,7 @@ def test_a_batch_that_no_sampler_finishes_is_given_up(jobs):
     @jobs.run
     def _(me):
         if me.rank:
-            slow = Echo("s", before=lambda prompts: time.sleep(2.5 * (prompts == ["99"])))
+            slow = Echo("s", before=lambda prompts: prompts == ["99"] and echo.wait_until_dropped())
             return serve(me, slow)
         with make_engine(me, answer_timeout=2) as engine:
             wait_for(engine, "s1", "s2", "s3")
@@ -248,7 +251,7 @@ def test_samplers_that_fail_by_turns_do_not_keep_the_trainer_waiting(jobs):
 
             def take_too_long(params):
                 assert time.monotonic() < deadline, "the trainer is still waiting"
-                time.sleep(1.1)
+                echo.wait_until_dropped()
 
             rollout.update_params = take_too_long
             me.hear("generating")

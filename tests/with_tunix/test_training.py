@@ -181,6 +181,7 @@ def test_training_outlives_its_samplers(jobs):
             for rank in 1, 2:
                 me.hear(f"s{rank} generates")
                 me.kill(rank)
+                eventually(lambda: f"s{rank} is lost" in "".join(logs))  # noqa: B023
             eventually(lambda: any("has no sampler" in line for line in logs))
             me.tell("none is left")
             assert [len(step) for step in training.result(DEADLINE)] == [32] * steps
