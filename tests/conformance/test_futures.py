@@ -14,6 +14,7 @@ import jax_xhost
 from harness import assert_equal, captured_logs, eventually, over, pattern, pointers, slow_copy
 from harness.member import SECRET
 from harness.programs import out_of_memory
+from jax_xhost._runtime import _lifecycle
 
 pytestmark = over("shm", "link")
 VALUES = pattern(8)
@@ -111,6 +112,40 @@ def test_a_future_has_the_error_which_is_then_neither_logged_nor_raised_again(pa
         assert isinstance(error, jax_xhost.MismatchError) and not logs
         assert_equal(error.dsts, VALUES * 0)
         jax_xhost.synchronize()
+
+
+@over("shm")
+def test_an_error_is_not_logged_by_a_thread_that_pauses_while_another_delivers_it(pair):
+    @pair.run
+    def _(me):
+        if me.rank == 0:
+            me.hear("posted")
+            with pytest.raises(jax_xhost.MismatchError):
+                me.move(VALUES[1:]).wait()
+            return
+        session, recorded, delivered = _lifecycle.job(), threading.Event(), threading.Event()
+        lock = session.ending
+
+        class PausingLock:
+            def __enter__(self):
+                lock.acquire()
+
+            def __exit__(self, *details):
+                lock.release()
+                if session.failures.oldest() and not recorded.is_set():
+                    recorded.set()
+                    delivered.wait(30)
+
+        with captured_logs() as logs:
+            transfer = me.move(VALUES)
+            future = transfer.future()
+            session.ending = PausingLock()
+            me.tell("posted")
+            assert recorded.wait(30)
+            assert transfer.done() and isinstance(future.exception(), jax_xhost.MismatchError)
+            delivered.set()
+            session.close(flush=False)  # It joins the thread that paused.
+        assert not logs
 
 
 def test_cancelling_the_transfer_ends_its_future(pair):
@@ -242,7 +277,8 @@ def test_two_handles_on_an_array_that_is_being_computed_are_a_tie(pair):
 
 
 @over("link")
-def test_closing_waits_for_a_matched_receive_whose_destination_is_in_use(pair):
+@pytest.mark.parametrize("still_in_use", [True, False], ids=["in use", "just freed"])
+def test_closing_waits_for_a_matched_receive_that_its_destination_held_back(pair, still_in_use):
     @pair.run
     def _(me):
         me.greet()
@@ -256,6 +292,8 @@ def test_closing_waits_for_a_matched_receive_whose_destination_is_in_use(pair):
         step = slow_copy(dst, 1000)
         transfer = me.start(src, dst)
         me.move(VALUES, 1, 0, tag="behind the description").wait()
+        if not still_in_use:
+            step.block_until_ready()
         me.link.close()
         assert_equal([transfer.result(), step], [VALUES, VALUES + 1])
 

@@ -118,10 +118,11 @@ class Turn:
 
     def catch_up(self) -> None:
         """Before closing, which cancels the receives that are not agreed: lets one be agreed if its
-        peers have called, and only its own device was holding it back."""
-        memory = self.memory if self.state is UNBOUND else None
-        if memory and not memory.is_ready() and self.event.wait(_abi.MET, 0) is True:
-            self._wait_for_device()
+        peers have called. Its own device may be holding it back, or may just have let go."""
+        if self.memory and self.memory.destinations and self.event.wait(_abi.MET, 0) is True:
+            if self.state is UNBOUND:
+                self._wait_for_device()
+                self.advance()
             self.wait(_abi.AGREED)
 
     def wait_until_released(self) -> None:
@@ -188,10 +189,12 @@ class Turn:
         with self.session.ending:
             is_news = not self._recorded and self.session.failures.add(self, failure)
             self._recorded = True
+            # Once the lock is free, another thread may deliver the error, and then nobody waits.
+            is_awaited = bool(self.waiters or self.futures)
         # Under no lock of ours, for which a thread that holds a log handler's may be waiting.
         if is_news and failure.cancelled:
             logger.debug("%s", failure.message)
-        elif is_news and not (self.waiters or self.futures):
+        elif is_news and not is_awaited:
             logger.error("a transfer failed: %s", failure.message)
 
     def _release(self) -> None:
