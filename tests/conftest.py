@@ -9,6 +9,8 @@ from harness.routes import visible_gpus  # noqa: E402
 
 collect_ignore = ["with_tunix"]  # `make test-tunix` names it, in an environment that has Tunix.
 
+SHARED_GROUPS = 8  # Each that is kept saves seconds of starting, and holds up to 1 GiB.
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -58,7 +60,7 @@ def route(request):
 @pytest.fixture(scope="session")
 def shared_group():
     """Returns a function like `spawn`'s, whose groups last from one test to the next."""
-    groups = {}
+    groups = {}  # The one that has been idle for longest comes first.
 
     def get(route, processes=2, devices=2, *, jobs=None):
         # Routes that differ only in configure() share their processes, and what those compiled.
@@ -71,10 +73,13 @@ def shared_group():
             devices,
             str(jobs),
         )
-        if key not in groups or groups[key].closed:
-            groups[key] = Group(route, processes, devices, jobs=jobs)
-        groups[key].route = route
-        return groups[key]
+        group = groups.pop(key, None)
+        if len(groups) == SHARED_GROUPS:
+            groups.pop(next(iter(groups))).close()
+        if group is None or group.closed:
+            group = Group(route, processes, devices, jobs=jobs)
+        groups[key], group.route = group, route
+        return group
 
     yield get
     for group in groups.values():
