@@ -96,7 +96,7 @@ def test_waiting_and_idling_do_not_spin(pair):
         me.barrier()
         start = time.process_time()
         if me.rank == 0:
-            time.sleep(0.6)
+            time.sleep(1.2)
         me.transfer(src, dst)
         assert time.process_time() - start < 0.3
 

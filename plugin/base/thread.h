@@ -14,14 +14,16 @@ namespace xhost {
 // A named thread that leaves asynchronous signals to the application's threads.
 template <class Body>
 std::thread StartThread(const char* name, Body body) {
-  std::thread thread([body = std::move(body)]() mutable {
+  std::thread thread([name, body = std::move(body)]() mutable {
     sigset_t blocked;
     sigfillset(&blocked);
     for (int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) sigdelset(&blocked, fault);
     pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+    pthread_setname_np(pthread_self(), name);
     body();
   });
-  pthread_setname_np(thread.native_handle(), name);  // Here, so that it has its name on return.
+  // So that it has its name on return. Naming another thread needs /proc, so this one may fail.
+  pthread_setname_np(thread.native_handle(), name);
   return thread;
 }
 

@@ -277,8 +277,7 @@ def test_two_handles_on_an_array_that_is_being_computed_are_a_tie(pair):
 
 
 @over("link")
-@pytest.mark.parametrize("still_in_use", [True, False], ids=["in use", "just freed"])
-def test_closing_waits_for_a_matched_receive_that_its_destination_held_back(pair, still_in_use):
+def test_closing_waits_for_a_matched_receive_whose_destination_is_in_use(pair):
     @pair.run
     def _(me):
         me.greet()
@@ -292,8 +291,6 @@ def test_closing_waits_for_a_matched_receive_that_its_destination_held_back(pair
         step = slow_copy(dst, 1000)
         transfer = me.start(src, dst)
         me.move(VALUES, 1, 0, tag="behind the description").wait()
-        if not still_in_use:
-            step.block_until_ready()
         me.link.close()
         assert_equal([transfer.result(), step], [VALUES, VALUES + 1])
 

@@ -125,7 +125,7 @@ class Link:
         )
 
     def close(self) -> None:
-        """Lets sends end under their timeouts, cancels unmatched receives, and disconnects."""
+        """Lets sends and matched receives end, cancels the other receives, and disconnects."""
         self._session.close(flush=True)
 
     def __enter__(self) -> Self:

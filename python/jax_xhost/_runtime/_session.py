@@ -8,6 +8,7 @@ import itertools
 import json
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -28,6 +29,9 @@ _MAX_PREPARED = 256
 # A signal handler may close a session from under a lock for which one of its threads is waiting.
 # So closing waits only this long for them. At exit, any that are left are joined.
 _JOIN_SECONDS = 1
+# A sender that has called agrees within moments, unless it is stopped or waits for another process
+# that has not called. Closing gives it this long, since a receive's own timeout may be infinite.
+_AGREEMENT_SECONDS = 5
 
 numbers = itertools.count(1)  # Of the calls of all sessions.
 
@@ -146,12 +150,12 @@ class Session:
             raise turn.error(failure) if turn else self.report(failure, None)
 
     def close(self, flush: bool) -> None:
-        """With `flush`, sends first end under their timeouts. Unmatched receives never do."""
+        """With `flush`, sends and matched receives first end under their timeouts."""
         if self.closed:
             return
         try:
-            for turn in list(self.pending.values()) if flush else ():
-                turn.catch_up()
+            if flush:
+                self._let_matched_receives_agree()
             while flush and not self.native.flush(0.02):
                 self.reap()
         finally:
@@ -159,6 +163,15 @@ class Session:
             self.native.close()
             if self._finishing.acquire(blocking=False):
                 self._finish()
+
+    def _let_matched_receives_agree(self) -> None:
+        """The core's flush cancels every receive on which the two ends have not agreed yet."""
+        matched = [turn for turn in list(self.pending.values()) if turn.is_matched_receive()]
+        for turn in matched:
+            turn.bind_when_free()
+        deadline = time.monotonic() + _AGREEMENT_SECONDS
+        for turn in matched:
+            turn.wait(_abi.AGREED, max(deadline - time.monotonic(), 0))
 
     def _finish(self) -> None:
         self.workers.stop()

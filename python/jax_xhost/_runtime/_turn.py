@@ -116,14 +116,16 @@ class Turn:
                 memory.wait_until_ready()
             self.advance()
 
-    def catch_up(self) -> None:
-        """Before closing, which cancels the receives that are not agreed: lets one be agreed if its
-        peers have called. Its own device may be holding it back, or may just have let go."""
-        if self.memory and self.memory.destinations and self.event.wait(_abi.MET, 0) is True:
-            if self.state is UNBOUND:
-                self._wait_for_device()
-                self.advance()
-            self.wait(_abi.AGREED)
+    def is_matched_receive(self) -> bool:
+        """Whether it has destinations, or is to allocate them, and its peers have called."""
+        receives = not self.returns_dsts or bool(self.memory and self.memory.destinations)
+        return receives and self.event.wait(_abi.MET, 0) is True
+
+    def bind_when_free(self) -> None:
+        """Waits for the computations that use its destinations, and binds it if it then can."""
+        if self.state is UNBOUND:
+            self._wait_for_device()
+            self.advance()
 
     def wait_until_released(self) -> None:
         """Waits until the core has let go of the memory, and leaves any error to the session."""
