@@ -160,6 +160,7 @@ def test_a_process_that_only_receives_refuses_a_setting_before_it_consumes(spawn
             pytest.raises(ValueError, match="NCCL_COMM_BLOCKING"),
         ):
             me.transfer(src, dst)
+        me.barrier()  # Or the peer's next call could still meet the setting here.
         result = me.transfer(src, dst)
         if me.rank == 1:
             assert_equal(result, values)
