@@ -50,6 +50,22 @@ def test_any_number_of_prompts_and_samplers_keeps_order_and_has_the_latest_weigh
                     seen |= authors(engine.generate(numbers(len(names)), CONFIG))
 
 
+def test_threads_that_update_at_once_each_publish_a_version(jobs):
+    @jobs.run
+    def _(me):
+        if me.rank:
+            return me.rank == 1 and serve(me)
+        with make_engine(me) as engine, concurrent.futures.ThreadPoolExecutor(8) as threads:
+
+            def update_and_generate(params):
+                engine.update_params(params)
+                return stamps(engine.generate(["1"], CONFIG))
+
+            for stamp in range(1, 6):
+                seen = threads.map(update_and_generate, [nnx.state(Stamp(stamp))] * 8)
+                assert list(seen) == [{stamp}] * 8
+
+
 def test_threads_share_the_samplers(jobs):
     @jobs.run
     def _(me):

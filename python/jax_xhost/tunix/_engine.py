@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import numbers
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,6 +94,7 @@ class RemoteRollout(BaseRollout):
         del mesh  # Each sampler has its own.
         self._batch_size, self._tokenizer = settings.batch_size, tokenizer
         self._calls = itertools.count()
+        self._updating = threading.Lock()  # Tunix may update from any thread that generates.
         with contextlib.ExitStack() as opened:
             listener = opened.enter_context(listen(settings.address, secret=settings.secret))
             self.address: str = listener.address
@@ -181,8 +183,9 @@ class RemoteRollout(BaseRollout):
         """
         self._pool.check_open()
         if jax.tree.leaves(params):  # With offload_to_cpu, Tunix also passes the state of model().
-            self._weights.publish(params)
-            self._announce()
+            with self._updating:
+                self._weights.publish(params)
+                self._announce()
 
     def pad_id(self) -> int:
         """Returns the tokenizer's padding token."""
