@@ -150,7 +150,7 @@ class Session:
             raise turn.error(failure) if turn else self.report(failure, None)
 
     def close(self, flush: bool) -> None:
-        """With `flush`, sends and matched receives first end under their timeouts."""
+        """With `flush`, it first waits for the sends and for the receives that are matched."""
         if self.closed:
             return
         try:
@@ -166,9 +166,11 @@ class Session:
 
     def _let_matched_receives_agree(self) -> None:
         """The core's flush cancels every receive on which the two ends have not agreed yet."""
-        matched = [turn for turn in list(self.pending.values()) if turn.is_matched_receive()]
-        for turn in matched:
-            turn.bind_when_free()
+        matched = []
+        for turn in list(self.pending.values()):
+            if turn.is_matched_receive():  # It may have been matched during an earlier one's wait.
+                turn.bind_when_free()
+                matched.append(turn)
         deadline = time.monotonic() + _AGREEMENT_SECONDS
         for turn in matched:
             turn.wait(_abi.AGREED, max(deadline - time.monotonic(), 0))
