@@ -50,9 +50,9 @@ def test_a_new_tag_for_every_transfer_leaks_nothing(pair):
         count = TRANSFERS // 10 if me.route.simulated else TRANSFERS
         after, keys_after = exchange(300, count)
         print(f"{count} transfers: {before} to {after}")
-        assert_equal(dsts[1 - me.rank], values)
         assert keys_after == keys_before
         eventually(lambda: len(jax.live_arrays()) <= arrays_before)
+        assert_equal(dsts[1 - me.rank], values)  # Only now, since its shards are live arrays too.
         assert len(after.descriptors) == len(before.descriptors)
         assert after.mappings == before.mappings
         assert after.threads == before.threads != []
