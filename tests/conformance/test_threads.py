@@ -234,14 +234,14 @@ def test_a_source_that_is_lent_cannot_be_consumed(pair):
         me.greet()
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
         if me.rank == 1:
-            me.hear("paused")
+            me.hear("started")
             assert_equal(me.transfer(src, dst), values)
             return
         if me.link:  # It lends the source before it knows that it will send a packed copy.
             src = jax.device_put(src, Format(Layout((1, 0)), src.sharding))
         sim.pause()
-        me.tell("paused")
         transfer = me.start(src, dst)
+        me.tell("started")
         if me.link:
             eventually(lambda: transfer._turn.event.bound)
         with pytest.raises(ValueError, match="still being sent"):
