@@ -88,19 +88,23 @@ def test_a_busy_sender_cuts_most_of_its_budget_in_one_turn(pair):
     def _(me):
         values = pattern(3 * MIB)  # 12 MiB
         src, dst = me.array(values, 0), me.zeros_like(values, 1)
+        sizes, run = [], _packing.Launch.run
 
-        def bytes_in_parts():
-            return sum(x.nbytes for x in jax.live_arrays() if x.nbytes < values.nbytes)
+        def run_and_measure(launch):
+            parts = run(launch)
+            sizes.extend(part.nbytes for part in parts)
+            return parts
 
         with _steps.one_queue(), contextlib.ExitStack() as stack:
             if me.rank == 0:
-                _kept = jax.live_arrays()  # Or freeing earlier garbage would lower the count.
-                before = bytes_in_parts()
+                stack.enter_context(mock.patch.object(_packing.Launch, "run", run_and_measure))
                 stack.enter_context(device_held())
             transfer = me.start(src, dst, budget=BUDGET)
             if me.rank == 0:
-                eventually(lambda: bytes_in_parts() - before > BUDGET / 2, timeout=20)
-                assert bytes_in_parts() - before <= BUDGET and jax_xhost.stats()["staged"] == 0
+                eventually(lambda: sum(sizes) > BUDGET / 2, timeout=20)
+                with pytest.raises(TimeoutError):
+                    transfer.wait(timeout=0.3)
+                assert sum(sizes) <= BUDGET and jax_xhost.stats()["staged"] == 0
         transfer.wait()
         if me.rank == 1:
             assert_equal(transfer.result(), values)
